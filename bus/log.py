@@ -1,0 +1,68 @@
+"""The interface that every back end implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from typing import Self
+
+from roomlog.protocol.entry import Entry
+
+
+class Log(ABC):
+    """One room's ordered log. It appends, reads and waits, and knows no rule.
+
+    Positions count from 1 with no gaps. Every method but `follow` answers or raises
+    `LogUnreachable` within seconds, and a log stays usable after an outage of any length.
+    """
+
+    room: str
+
+    @abstractmethod
+    async def append(self, sender: str, body: bytes) -> int:
+        """Store `body` and return its position.
+
+        Raises `LogUnreachable` if nothing was stored, and `OutcomeUnknown` if it may have been.
+        """
+
+    async def send(self, sender: str, body: bytes) -> None:
+        """Append for a caller that takes reading the entry back as its only acknowledgement.
+
+        A back end may return before the entry is stored, and may lose it without an error.
+        """
+        await self.append(sender, body)
+
+    @abstractmethod
+    async def last_position(self) -> int:
+        """A position at or past every append acknowledged so far; 0 for an empty log."""
+
+    @abstractmethod
+    async def read(self, after: int, limit: int) -> list[Entry]:
+        """Up to `limit` entries that follow position `after`, without waiting for new ones.
+
+        Empty only if there are none. Raises `Trimmed` if the first of them was compacted away.
+        """
+
+    @abstractmethod
+    def follow(self, last_seen: Entry | None) -> AsyncGenerator[list[Entry], None]:
+        """Yield every entry after `last_seen` in batches, for ever, with no gap or repeat.
+
+        It waits out outages. At the start and after each one it checks that the last entry seen
+        is still there, and raises `HistoryChanged` if not, or `Trimmed` if it was compacted away.
+        """
+
+    async def load_snapshot(self) -> bytes | None:
+        """The newest stored snapshot, unchecked. Snapshots are a cache, so keeping none is fine."""
+        return None
+
+    async def save_snapshot(self, position: int, snapshot: bytes) -> None:
+        """Keep `snapshot`, taken at `position`, and drop older ones."""
+        return None
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Free the connection. Closing twice is harmless."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()

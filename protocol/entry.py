@@ -1,0 +1,37 @@
+"""One entry of a log, as the log stamped it."""
+
+from zlib import crc32
+
+import msgspec
+
+
+class Entry(msgspec.Struct, frozen=True, gc=False):
+    """`body` is what the sender appended, valid or not; the log supplies the rest."""
+
+    position: int
+    sender: str
+    ts: int  # microseconds since the Unix epoch, on the log's clock
+    body: bytes
+
+    @property
+    def id(self) -> str:
+        return message_id(self.position)
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells this entry from another at the same position in a recreated or rolled-back log."""
+        return f"{self.ts:x}-{crc32(self.body, crc32(self.sender.encode())):08x}"
+
+
+def message_id(position: int) -> str:
+    return f"msg_{position:x}"
+
+
+def position_of(text: str) -> int:
+    """The position that a message id names; `msg_0` is the place before the first entry."""
+    digits = text.removeprefix("msg_")
+    if digits != text and 0 < len(digits) <= 13 and not digits.strip("0123456789abcdef"):
+        position = int(digits, 16)
+        if message_id(position) == text:
+            return position
+    raise ValueError(f"{text!r} is not a message id such as msg_2a")
