@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+VENV := .venv/.installed
+PARTS := protocol bus agents simulator gateway cli
+LINKS := .cache/types
+
+.PHONY: demo test test-all lint types layers bench venv nats-server
+
+demo: $(VENV)
+	$(BIN)/roomlog demo
+
+test: $(VENV) nats-server
+	$(BIN)/pytest -n 4 -m "not heavy"
+
+# The tests that `make test` leaves out.
+test-all: $(VENV) nats-server
+	sh tools/install_heavy.sh
+	$(BIN)/pytest -n 2 -m heavy
+
+lint: $(VENV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# The parts install as roomlog.*, but the checkout has no roomlog/ folder for mypy to find.
+types: $(VENV)
+	@mkdir -p $(LINKS)/roomlog
+	@for part in $(PARTS); do \
+		[ -L $(LINKS)/roomlog/$$part ] || ln -s ../../../$$part $(LINKS)/roomlog/$$part; done
+	MYPYPATH=$(LINKS) $(BIN)/mypy -p roomlog
+
+layers: $(VENV)
+	$(BIN)/python tools/check_layers.py
+
+bench: $(VENV) nats-server
+	$(BIN)/python benchmarks/run.py
+
+venv: $(VENV)
+
+nats-server:
+	@$(PYTHON) tools/unpack_debian.py nats-server
+
+# An environment that exists is only topped up.
+$(VENV): requirements-dev.txt pyproject.toml
+	@[ -x $(BIN)/python ] || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"roomlog needs Python 3.11 or later: try make PYTHON=python3.11")'
+	[ -x $(BIN)/pip ] || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check -r requirements-dev.txt
+	[ -x $(BIN)/roomlog ] || $(BIN)/pip install --quiet --disable-pip-version-check --no-deps -e .
+	@touch $@

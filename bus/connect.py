@@ -1,0 +1,45 @@
+"""Opens the log that a URL names. Each back end is imported only when it is used."""
+
+from roomlog.bus.log import Log
+from roomlog.bus.urls import redact_url, resolve_url, scheme_of, sqlite_path
+from roomlog.protocol.names import check_room_name
+
+__all__ = ["open_log", "open_system_log", "redact_url", "resolve_url"]
+
+
+async def open_log(url: str | None, room: str, *, create: bool = True) -> Log:
+    """Connect to `room`'s log.
+
+    Raises `ValueError` for a bad URL or name, `LogUnreachable`, `LogBroken`, and `NoSuchRoom` if
+    the room is missing and `create` is false; in that case nothing is created.
+    """
+    return await _open(resolve_url(url), check_room_name(room), create)
+
+
+async def open_system_log(url: str | None, name: str, *, create: bool = True) -> Log:
+    """Open one of roomlog's own logs, such as `_auth`: no room can take its name or list it."""
+    url = resolve_url(url)
+    if scheme_of(url) in ("ws", "wss"):
+        raise ValueError("a gateway does not share its own logs: use the sqlite: or nats: URL")
+    return await _open(url, "_" + check_room_name(name.removeprefix("_")), create)
+
+
+async def _open(url: str, room: str, create: bool) -> Log:
+    match scheme_of(url):
+        case "memory":
+            from roomlog.bus.memory import store_at
+
+            return store_at(url).open(room, create=create)
+        case "sqlite":
+            from roomlog.bus.sqlite import SqliteLog
+
+            return await SqliteLog.open(sqlite_path(url), room, create=create)
+        case "nats" | "tls":
+            from roomlog.bus.jetstream import JetStreamLog
+
+            return await JetStreamLog.open(url, room, create=create)
+        case _:
+            from roomlog.bus.websocket import WebSocketLog
+
+            log: Log = await WebSocketLog.open(url, room, create=create)
+            return log

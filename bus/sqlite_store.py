@@ -1,0 +1,224 @@
+"""One room of a SQLite file, synchronously. It imports no asyncio, so a cold hook can afford it."""
+
+import time
+from collections.abc import Sequence
+from typing import Self
+
+from roomlog.bus import checks, doorbell
+from roomlog.bus.checks import MAX_POSITION
+from roomlog.bus.errors import Trimmed
+from roomlog.bus.sqlite_file import SqliteFile
+from roomlog.protocol.entry import Entry, message_id
+
+ROWS_PER_INSERT = 128
+_CHUNK_BYTES = 1024 * 1024
+_TRIM_ROWS = 5000
+# How long a long job stands back between its transactions, so that waiting appends get a turn.
+_COURTESY_SECONDS = 0.002
+
+_IN_ROOM = f"BETWEEN rooms.id << 40 AND (rooms.id << 40) + {MAX_POSITION}"
+_HEAD = f"""
+    SELECT rooms.id << 40, entries.id & {MAX_POSITION}, ts FROM rooms
+    LEFT JOIN entries ON entries.id = (SELECT max(id) FROM entries WHERE id {_IN_ROOM})
+    WHERE name = ?"""
+_FIRST = f"SELECT (SELECT min(id) FROM entries WHERE id {_IN_ROOM}) FROM rooms WHERE name = ?"
+_RANGE = f"""
+    SELECT entries.id & {MAX_POSITION}, sender, ts, CAST(body AS BLOB) FROM rooms, entries
+    WHERE name = ? AND entries.id BETWEEN (rooms.id << 40) + ? AND (rooms.id << 40) + ?
+    ORDER BY entries.id"""
+
+
+class SqliteStore:
+    """Its methods mean what `Log`'s do, and block. For one thread at a time."""
+
+    def __init__(self, path: str, room: str, *, create: bool = True) -> None:
+        self.room = room
+        self.file = SqliteFile(path, create=create)
+        self.doorbells = f"{path}-wake/{room}"
+        self.has_more = False  # whether the last read stopped at a bound, not at the log's end
+        try:
+            if not self.file.query("SELECT 1 FROM rooms WHERE name = ?", room):
+                if not create:
+                    raise checks.no_such_room(room, path)
+                insert = "INSERT OR IGNORE INTO rooms (name) VALUES (?)"
+                self.file.write(lambda: self.file.query(insert, room))
+        except BaseException:
+            self.close()
+            raise
+
+    def append(self, sender: str, body: bytes) -> int:
+        checks.check_append(sender, body)
+        _, [entry] = self.commit([(sender, body)])
+        self.wake_others()
+        return entry.position
+
+    def commit(self, messages: Sequence[tuple[str, bytes]]) -> tuple[int | None, list[Entry]]:
+        """Store checked messages at once. Returns the time of the entry before, and the entries."""
+
+        def work() -> tuple[int | None, list[Entry]]:
+            base, last, previous_ts = self._head()
+            ts = time.time_ns() // 1000  # under the lock, so that time follows position
+            entries = [
+                Entry(position, sender, ts, body)
+                for position, (sender, body) in enumerate(messages, last + 1)
+            ]
+            self._insert(base, entries)
+            return previous_ts, entries
+
+        return self.file.write(work)
+
+    def commit_stamped(self, entries: list[Entry]) -> None:
+        """Store entries that already have their positions and times."""
+        self.file.write(lambda: self._insert(self._head()[0], entries))
+
+    def _insert(self, base: int, entries: list[Entry]) -> None:
+        # Many rows a statement: each statement gives up the GIL and may wait 5 ms to get it back.
+        for start in range(0, len(entries), ROWS_PER_INSERT):
+            values: list[object] = []
+            for entry in entries[start : start + ROWS_PER_INSERT]:
+                values += (base + entry.position, entry.sender, entry.ts, entry.body)
+            rows = ",".join(["(?,?,?,?)"] * (len(values) // 4))
+            self.file.db.execute(f"INSERT INTO entries VALUES {rows}", values)
+
+    def wake_others(self, skip: str | None = None) -> None:
+        doorbell.ring(self.doorbells, skip)
+
+    def _head(self) -> tuple[int, int, int | None]:
+        """The room's first row id, and its last entry's position and time."""
+        for base, last, ts in self.file.query(_HEAD, self.room):
+            return base, last or 0, ts
+        raise checks.room_deleted(self.room)
+
+    def last_position(self) -> int:
+        self.file.check_in_place()
+        return self._head()[1]
+
+    def first_position(self) -> int:
+        for (first,) in self.file.query(_FIRST, self.room):
+            return int(first or 1) & MAX_POSITION
+        raise checks.room_deleted(self.room)
+
+    def read(self, after: int, limit: int) -> list[Entry]:
+        checks.check_read(after, limit)
+        self.file.check_in_place()
+        return self.file.read(lambda: self._read(after, limit))
+
+    def _read(self, after: int, limit: int) -> list[Entry]:
+        entries = self._range(after + 1, after + limit)
+        if entries and entries[-1].position == after + len(entries):
+            return entries
+        if after >= self._head()[1]:
+            return []
+        first = self.first_position()
+        if after + 1 < first:
+            raise Trimmed(first)
+        raise self.file.damaged(f"room {self.room!r} lacks entries after {message_id(after)}")
+
+    def _range(self, first: int, last: int) -> list[Entry]:
+        entries: list[Entry] = []
+        if first > MAX_POSITION:
+            return entries
+        size = 0
+        cursor = self.file.execute(_RANGE, (self.room, first, min(last, MAX_POSITION)))
+        for row in cursor:
+            entries.append(Entry(*row))
+            size += len(row[3])
+            if size >= checks.BATCH_BYTES:
+                cursor.close()
+                break
+        self.has_more = size >= checks.BATCH_BYTES or len(entries) > last - first
+        return entries
+
+    def read_after(self, last_seen: Entry | None) -> list[Entry]:
+        """The next batch, having checked that `last_seen` is still in the log."""
+        if last_seen is None:
+            return self.read(0, checks.BATCH_ENTRIES)
+        entries = self.read(last_seen.position - 1, checks.BATCH_ENTRIES + 1)
+        if not entries or entries[0] != last_seen:
+            raise checks.history_changed(self.room, last_seen)
+        if len(last_seen.body) >= checks.BATCH_BYTES:  # it filled the batch by itself
+            return self.read(last_seen.position, checks.BATCH_ENTRIES)
+        return entries[1:]
+
+    def trim(self, before: int) -> None:
+        base, last, _ = self._head()
+        checks.check_trim(before, last)
+        self.delete_rows(base + self.first_position(), base + before)
+
+    def delete_rows(self, start: int, stop: int) -> None:
+        def work() -> None:
+            upto = min(start + _TRIM_ROWS, stop)
+            self.file.query("DELETE FROM entries WHERE id >= ? AND id < ?", start, upto)
+
+        while start < stop:
+            self.file.write(work)
+            start += _TRIM_ROWS
+            time.sleep(_COURTESY_SECONDS)
+
+    def load_snapshot(self) -> bytes | None:
+        self.file.check_in_place()
+        chunks = self.file.query(
+            "SELECT data FROM rooms, snapshots, snapshot_chunks WHERE name = ?"
+            " AND room = rooms.id AND complete AND snapshot = snapshots.id ORDER BY number",
+            self.room,
+        )
+        return b"".join(data for (data,) in chunks) if chunks else None
+
+    def save_snapshot(self, position: int, snapshot: bytes) -> None:
+        """A chunk a transaction, so that a large snapshot holds up nobody's append for long."""
+        chunks = memoryview(snapshot)
+        starts = range(0, len(snapshot) or 1, _CHUNK_BYTES)
+        draft: int | None = None
+
+        def add_chunk() -> int | None:
+            room = self._head()[0] >> 40
+            fingerprint = self._fingerprint(position)
+            if self._is_outranked(room, position, fingerprint):
+                self.file.query("DELETE FROM snapshots WHERE id = ?", draft)
+                return None
+            if draft is None:
+                row = (room, position, fingerprint)
+                insert = "INSERT INTO snapshots VALUES (NULL, ?, ?, ?, 0)"
+                saved = self.file.execute(insert, row).lastrowid
+            elif self.file.query("SELECT 1 FROM snapshots WHERE id = ?", draft):
+                saved = draft
+            else:  # a snapshot at least as far on has been completed meanwhile
+                return None
+            chunk = chunks[start : start + _CHUNK_BYTES]
+            self.file.query("INSERT INTO snapshot_chunks VALUES (?, ?, ?)", saved, start, chunk)
+            if start == starts[-1]:
+                self.file.query(
+                    "DELETE FROM snapshots WHERE room = ? AND id != ?"
+                    " AND (complete OR position <= ? OR position > ?)",
+                    *(room, saved, position, self._head()[1]),
+                )
+                self.file.query("UPDATE snapshots SET complete = 1 WHERE id = ?", saved)
+            return saved
+
+        for start in starts:
+            if start:
+                time.sleep(_COURTESY_SECONDS)
+            draft = self.file.write(add_chunk)
+            if draft is None:
+                return
+
+    def _fingerprint(self, position: int) -> str | None:
+        return next((entry.fingerprint for entry in self._range(position, position)), None)
+
+    def _is_outranked(self, room: int, position: int, fingerprint: str | None) -> bool:
+        kept = "SELECT position, fingerprint FROM snapshots WHERE room = ? AND complete"
+        return any(
+            (its_position > position or fingerprint is None)
+            and its_fingerprint is not None
+            and its_fingerprint == self._fingerprint(its_position)
+            for its_position, its_fingerprint in self.file.query(kept, room)
+        )
+
+    def close(self) -> None:
+        self.file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

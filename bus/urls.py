@@ -1,0 +1,92 @@
+"""Which log a URL names. Cheap to import: editor hooks start cold on every edit."""
+
+import os
+import re
+
+SCHEMES = ("memory", "sqlite", "nats", "tls", "ws", "wss")
+_HARMLESS_OPTIONS = ("replicas", "ca", "cert", "key")
+
+
+def resolve_url(url: str | None = None) -> str:
+    """`url`, else `ROOMLOG_URL`, else the embedded log of the current repository or folder."""
+    return url or os.environ.get("ROOMLOG_URL") or default_url()
+
+
+def default_url(folder: str | None = None) -> str:
+    """One SQLite file for all the worktrees of the repository around `folder`."""
+    folder = os.path.realpath(folder or os.getcwd())
+    common = git_common_dir(folder)
+    home = os.path.join(common, "roomlog") if common else os.path.join(folder, ".roomlog")
+    return "sqlite:///" + os.path.join(home, "rooms.db").lstrip("/")
+
+
+def git_common_dir(folder: str) -> str | None:
+    """The git folder that every worktree shares, or None outside a repository."""
+    while True:
+        git_dir = os.path.join(folder, ".git")
+        if os.path.isfile(git_dir):  # a linked worktree or a submodule
+            git_dir = os.path.join(folder, _first_line(git_dir).removeprefix("gitdir: "))
+        if os.path.isfile(os.path.join(git_dir, "HEAD")):
+            common = _first_line(os.path.join(git_dir, "commondir"))
+            return os.path.realpath(os.path.join(git_dir, common))
+        parent = os.path.dirname(folder)
+        if parent == folder:
+            return None
+        folder = parent
+
+
+def _first_line(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return os.fsdecode(file.readline(8192).rstrip(b"\r\n"))
+    except OSError:
+        return ""
+
+
+def scheme_of(url: str) -> str:
+    scheme, colon, rest = url.partition(":")
+    scheme = scheme.lower()
+    if not colon or scheme not in SCHEMES or not (scheme == "sqlite" or rest.startswith("//")):
+        raise ValueError(
+            f"{redact_url(url)!r} is not a log URL: use sqlite:///FILE, nats://HOST:PORT, "
+            "tls://HOST:PORT, ws://HOST:PORT or memory://"
+        )
+    return scheme
+
+
+def sqlite_path(url: str) -> str:
+    """The absolute path in a `sqlite:` URL. The path is literal: nothing is percent-decoded."""
+    path = url.partition(":")[2]
+    if path.startswith("///"):
+        path = path.lstrip("/")
+        if not path.startswith(("./", "../", "~/", ":memory:")) and not os.path.isabs(path):
+            path = "/" + path
+    elif path.startswith("//"):
+        path = ""
+    if not os.path.basename(path) or "\0" in path or path == ":memory:":
+        raise ValueError(
+            f"{redact_url(url)!r} names no file: write sqlite:///ABSOLUTE/PATH or "
+            "sqlite:RELATIVE/PATH"
+        )
+    return os.path.realpath(os.path.expanduser(path))
+
+
+def redact_url(url: str) -> str:
+    """`url` without its passwords and tokens, for messages. It errs towards hiding too much."""
+    if re.match(r"(?i)(sqlite:(?!//[^/])|memory:)", url):
+        return url
+    query = re.search(r"\?(?=\w+=)", url)
+    servers, options = (url[: query.start()], url[query.end() :]) if query else (url, "")
+    if "@" in options and re.search(r":(?!//|\d+(?:[,/]|$))[^@\]]*$", servers):
+        servers, options = url, ""  # that "?" was inside a password
+    parts = re.split(r",(?=\w+://)", servers)
+    hidden = ",".join(re.sub(r"(?s)^(\w+://)?.*@", r"\1***@", part) for part in parts)
+    hidden = re.sub(r"(?s)\?.*", "?***", hidden)
+    return f"{hidden}?{'&'.join(map(_redact_option, options.split('&')))}" if options else hidden
+
+
+def _redact_option(option: str) -> str:
+    name, equals, _ = option.partition("=")
+    if not equals:
+        return "***"
+    return option if name in _HARMLESS_OPTIONS else f"{name}=***"

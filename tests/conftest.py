@@ -1,0 +1,58 @@
+"""Fixtures for every topic."""
+
+import os
+import uuid
+
+import pytest
+
+from support.nats import NatsCluster, NatsServer
+
+
+def pytest_configure():
+    # A developer's own settings must not send tests to a real room.
+    for name in list(os.environ):
+        if name.startswith("ROOMLOG_") and name != "ROOMLOG_NATS_SERVER":
+            del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def nats_url(tmp_path_factory):
+    """A server that the session's tests share: use `room_name`, and do not disturb it."""
+    with NatsServer(tmp_path_factory.mktemp("nats")) as server:
+        yield server.url
+
+
+@pytest.fixture
+def nats_server(tmp_path):
+    """A running server that this test may kill, freeze and restart."""
+    with NatsServer(tmp_path / "nats") as server:
+        yield server
+
+
+@pytest.fixture
+def nats_cluster(tmp_path):
+    """Three running nodes; the cluster's `url` asks for three replicas."""
+    cluster = NatsCluster(tmp_path / "cluster").start()
+    yield cluster
+    cluster.kill()
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite://{tmp_path / 'rooms.db'}"
+
+
+@pytest.fixture
+def memory_url():
+    return f"memory://{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["sqlite", "nats"])
+def log_url(request):
+    """Each log that separate processes can share."""
+    return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+def room_name():
+    return f"room-{uuid.uuid4().hex[:12]}"
