@@ -1,0 +1,210 @@
+"""A room's log on NATS JetStream: one server, or a cluster."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Self
+
+from roomlog.bus import checks
+from roomlog.bus.errors import HistoryChanged, LogBroken, LogUnreachable, OutcomeUnknown, Trimmed
+from roomlog.bus.jetstream_cursor import Cursor
+from roomlog.bus.jetstream_snapshots import SnapshotStream
+from roomlog.bus.jetstream_stream import RoomStream
+from roomlog.bus.nats_connection import (
+    API_SECONDS,
+    ApiError,
+    NatsConnection,
+    NoResponders,
+    decode_reply,
+)
+from roomlog.bus.nats_wire import Wire
+from roomlog.bus.stored import StoredLog
+from roomlog.protocol.entry import Entry, message_id
+
+_APPEND_SECONDS = 5.0
+_RETRY_SECONDS = 0.1
+# A leader that was just elected may not have applied everything yet, and says it is missing.
+_CONFIRM_SECONDS = 3.0
+_FEW_ENTRIES = 8  # cheaper to fetch one by one than through a consumer
+_OUT_OF_SPACE = (10002, 10023, 10028, 10047)
+
+
+class JetStreamLog(StoredLog):
+    """Appends carry no `Nats-Msg-Id` or expected sequence: publishes that the server rejects can
+    leave replicas that disagree. The rules deduplicate instead."""
+
+    def __init__(self, connection: NatsConnection, room: str) -> None:
+        self.room = room
+        self.connection = connection
+        self.stream = RoomStream(connection, room)
+        self._snapshots = SnapshotStream(self.stream)
+        self._prefix = f"roomlog.{room}.".encode()
+
+    @classmethod
+    async def open(cls, url: str, room: str, *, create: bool = True) -> Self:
+        log = cls(NatsConnection(url), room)
+        try:
+            info = await log.stream.info()
+            if info is None and not create:
+                raise checks.no_such_room(room, log.connection.where)
+            log.stream.check_format(info or await log.stream.create(log.stream.config()))
+        except BaseException:
+            await log.close()
+            raise
+        return log
+
+    async def _ready_wire(self) -> Wire:
+        wire = await self.connection.wire()
+        if wire.backed_up:
+            loop = asyncio.get_running_loop()
+            deadline = loop.time() + _APPEND_SECONDS
+            await asyncio.sleep(0)
+            while wire.congested and not wire.closed and loop.time() < deadline:
+                await asyncio.sleep(0.002)
+            if wire.congested or wire.closed:
+                raise LogUnreachable(f"NATS at {wire.server} is not taking what is sent to it")
+        return wire
+
+    async def send(self, sender: str, body: bytes) -> None:
+        checks.check_append(sender, body)
+        wire = await self._ready_wire()
+        wire.publish(self._prefix + sender.encode(), body)
+
+    async def append(self, sender: str, body: bytes) -> int:
+        checks.check_append(sender, body)
+        wire = await self._ready_wire()
+        reply = await wire.request(self._prefix + sender.encode(), body, _APPEND_SECONDS)
+        try:
+            return int(decode_reply(wire, reply)["seq"])
+        except NoResponders:
+            await self._check(None)
+            raise LogUnreachable(f"room {self.room!r} had no leader: try again") from None
+        except ApiError as error:
+            if error.number in _OUT_OF_SPACE or not error.passing or "maximum" in str(error):
+                raise LogUnreachable(f"{error}; check its storage and limits") from None
+            raise OutcomeUnknown(str(error)) from None
+
+    async def first_position(self) -> int:
+        return (await self._check(None))[0]
+
+    async def last_position(self) -> int:
+        return (await self._check(None))[1]
+
+    async def read(self, after: int, limit: int) -> list[Entry]:
+        checks.check_read(after, limit)
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + API_SECONDS
+        while True:
+            first, last = await self._check(None)
+            if after + 1 < first:
+                raise Trimmed(first)
+            if after >= last:
+                return []
+            if entries := await self._fetch(after + 1, min(limit, last - after)):
+                return entries
+            if loop.time() >= deadline:
+                raise LogUnreachable(f"cannot read room {self.room!r} after {message_id(after)}")
+            await self._check_next(after + 1, first, last)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _fetch(self, start: int, count: int) -> list[Entry]:
+        entries: list[Entry] = []
+        if count <= _FEW_ENTRIES:
+            while len(entries) < count and (entry := await self.stream.entry(start + len(entries))):
+                entries.append(entry)
+            return entries
+        size = 0
+        try:
+            with await Cursor.open(self.stream, start, count) as cursor:
+                while len(entries) < count and size < checks.BATCH_BYTES:
+                    if not (batch := await cursor.take()):
+                        break
+                    entries += batch
+                    size += sum(len(entry.body) for entry in batch)
+        except LogUnreachable:
+            return entries or await self._fetch(start, _FEW_ENTRIES)
+        return entries
+
+    async def follow(self, last_seen: Entry | None) -> AsyncGenerator[list[Entry], None]:
+        while True:
+            try:
+                bounds = await self._check(last_seen)
+                await self._check_next(last_seen.position + 1 if last_seen else 1, *bounds)
+                # It starts at the last entry seen, in case history changed since that check.
+                anchor = last_seen
+                with await Cursor.open(self.stream, anchor.position if anchor else 1) as cursor:
+                    behind = False
+                    while True:
+                        batch = await cursor.take()
+                        if not batch:
+                            # A consumer on a replica that is cut off stays healthy, and empty.
+                            if behind:
+                                break
+                            last = (await self._check(None))[1]
+                            behind = last != (last_seen.position if last_seen else 0)
+                            continue
+                        behind = False
+                        if anchor and batch.pop(0) != anchor:
+                            break
+                        anchor = None
+                        if batch:
+                            last_seen = batch[-1]
+                            yield batch
+            except LogUnreachable:
+                if self.connection.closed:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _check(self, last_seen: Entry | None) -> tuple[int, int]:
+        """The first and last positions, once the leader confirms that `last_seen` is in the log."""
+        loop = asyncio.get_running_loop()
+        deadline = None
+        while True:
+            try:
+                return await self._check_once(last_seen)
+            except HistoryChanged:
+                deadline = deadline or loop.time() + _CONFIRM_SECONDS
+                wire = self.connection.current
+                if not (wire and wire.clustered) or loop.time() >= deadline:
+                    raise
+            await asyncio.sleep(0.25)
+
+    async def _check_once(self, last_seen: Entry | None) -> tuple[int, int]:
+        found = last_seen and await self.stream.entry(last_seen.position)
+        first, last = await self.stream.bounds()
+        if last_seen and found != last_seen:
+            if last_seen.position < first:
+                raise Trimmed(first)
+            raise checks.history_changed(self.room, last_seen)
+        return first, last
+
+    async def _check_next(self, position: int, first: int, last: int) -> None:
+        """Raise if `position` can never be read."""
+        if position < first:
+            raise Trimmed(first)
+        if position < last and await self.stream.entry(position) is None:
+            if (await self.connection.wire()).clustered:
+                await asyncio.sleep(_CONFIRM_SECONDS)
+            first, last = await self._check(None)
+            if position < first:
+                raise Trimmed(first)
+            if position >= last or await self.stream.entry(position):
+                return
+            raise LogBroken(
+                f"room {self.room!r} lacks {message_id(position)}: something other than roomlog "
+                f"removed it from stream {self.stream.name}; restore the stream from a backup"
+            )
+
+    async def load_snapshot(self) -> bytes | None:
+        return await self._snapshots.load()
+
+    async def save_snapshot(self, position: int, snapshot: bytes) -> None:
+        await self._snapshots.save(position, snapshot)
+
+    async def trim(self, before: int) -> None:
+        first, last = await self._check(None)
+        checks.check_trim(before, last)
+        if before > first:  # and so above 1, which a server would take to mean "everything"
+            await self.stream.call("PURGE", {"seq": before}, seconds=60)
+
+    async def close(self) -> None:
+        await self.connection.close()

@@ -1,0 +1,163 @@
+"""Reads a stream in order through a throw-away consumer.
+
+The client libraries' ordered consumers stall without a word when a leader freezes, and splice a
+recreated stream onto the old one. A cursor instead gives up at the first doubt, and its owner
+checks with the stream's leader before making another.
+"""
+
+import asyncio
+import os
+from typing import Self
+
+from roomlog.bus import checks
+from roomlog.bus.errors import LogUnreachable
+from roomlog.bus.jetstream_stream import RoomStream, make_entry
+from roomlog.bus.nats_wire import Wire
+from roomlog.protocol.entry import Entry
+
+_PULL_SECONDS = 2
+_SILENCE_SECONDS = 3
+_TICK_SECONDS = 0.5
+_EXPIRED = b"NATS/1.0 408"
+_BATCH_FULL = b"NATS/1.0 409 Message Size Exceeds MaxBytes"
+
+
+class Cursor:
+    def __init__(self, stream: RoomStream, wire: Wire, start: int, limit: int) -> None:
+        self.wire = wire
+        self._next = start
+        self._left = limit
+        self._name = os.urandom(8).hex()
+        self._consumer = f"{stream.name}.{self._name}"
+        self._inbox = b"%b.pull.%b" % (wire.inbox, self._name.encode())
+        self._loop = asyncio.get_running_loop()
+        self._entries: list[Entry] = []
+        self._bytes = 0
+        self._owed = 0  # how many entries the open pull request may still bring
+        self._silence = 0.0
+        self._idle = 0.0
+        self._doubt: str | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._subscription = wire.subscribe(self._inbox, self._received)
+        self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
+        wire.on_close[self._disconnected] = None
+
+    @classmethod
+    async def open(cls, stream: RoomStream, start: int, limit: int = checks.MAX_POSITION) -> Self:
+        """A cursor over at most `limit` entries, from position `start`."""
+        cursor = cls(stream, await stream.connection.wire(), start, limit)
+        config = {
+            "name": cursor._name,
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": start,
+            "ack_policy": "none",
+            "mem_storage": True,
+            "num_replicas": 1,
+            "inactive_threshold": 30 * 10**9,
+        }
+        try:
+            # One try: a cluster may have placed it on a dead node, and a new name moves it.
+            await stream.connection.api(
+                f"CONSUMER.CREATE.{cursor._consumer}",
+                {"stream_name": stream.name, "config": config},
+                seconds=0 if cursor.wire.clustered else _SILENCE_SECONDS,
+            )
+        except BaseException:
+            cursor.close()
+            raise
+        return cursor
+
+    def _pull(self) -> None:
+        """Ask for more, unless the owner has fallen behind."""
+        if self._owed or self._doubt or not self._left:
+            return
+        if len(self._entries) <= checks.BATCH_ENTRIES and self._bytes < checks.BATCH_BYTES:
+            self._owed = min(checks.BATCH_ENTRIES, self._left)
+            self._silence = 0
+            most = max(checks.BATCH_BYTES, 2 * self.wire.max_payload)
+            request = b'{"batch":%d,"max_bytes":%d,"expires":%d}'
+            self.wire.publish(
+                f"$JS.API.CONSUMER.MSG.NEXT.{self._consumer}".encode(),
+                request % (self._owed, most, _PULL_SECONDS * 10**9),
+                self._inbox,
+            )
+
+    def _received(self, subject: bytes, reply: bytes, headers: bytes, body: bytes) -> None:
+        self._silence = 0
+        # A status is told by its lack of a reply subject: an entry may carry any header.
+        if not reply:
+            if headers.startswith((_EXPIRED, _BATCH_FULL)):
+                self._owed = 0
+                self._pull()
+            else:
+                self._give_up(f"the server said {headers[9:80].decode(errors='replace').strip()}")
+            return
+        # $JS.ACK.[domain.account.]stream.consumer.delivered.position.sequence.nanoseconds.pending
+        tokens = reply.split(b".")
+        at = 5 if len(tokens) == 9 else 7
+        position = int(tokens[at])
+        if position == self._next:
+            self._next += 1
+            self._left -= 1
+            self._bytes += len(body)
+            ts = int(tokens[at + 2]) // 1000
+            self._entries.append(make_entry(position, subject, ts, headers, body))
+            if self._waiter:
+                self._wake()
+        elif position > self._next:  # earlier ones come from a replica that is catching up
+            self._give_up("entries were skipped")
+        if self._owed:
+            self._owed -= 1
+            if not self._owed:
+                self._pull()
+
+    def _tick(self) -> None:
+        self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
+        self._silence += _TICK_SECONDS
+        self._idle += _TICK_SECONDS
+        if self._owed and self._silence >= _SILENCE_SECONDS:
+            self._give_up("its consumer fell silent")
+        elif self._idle >= _SILENCE_SECONDS:
+            self._wake()
+
+    def _disconnected(self) -> None:
+        self._give_up("the connection was lost")
+
+    def _give_up(self, doubt: str) -> None:
+        self._doubt = self._doubt or doubt
+        self.wire.unsubscribe(self._subscription)
+        self._wake()
+
+    def _wake(self) -> None:
+        waiter, self._waiter = self._waiter, None
+        if waiter and not waiter.done():
+            waiter.set_result(None)
+
+    async def take(self) -> list[Entry]:
+        """The next entries, or none after some idle seconds. In doubt, raises `LogUnreachable`."""
+        if not self._entries and not self._doubt:
+            self._idle = 0
+            self._pull()
+            self._waiter = self._loop.create_future()
+            await self._waiter
+        entries, self._entries, self._bytes = self._entries, [], 0
+        if self._doubt and not entries:
+            for subject, error in self.wire.denied.items():
+                if subject.endswith(self._name.encode()):
+                    raise error
+            raise LogUnreachable(f"reading from NATS at {self.wire.server} stopped: {self._doubt}")
+        self._pull()
+        return entries
+
+    def close(self) -> None:
+        self._timer.cancel()
+        self.wire.on_close.pop(self._disconnected, None)
+        self._give_up("it was closed")
+        delete = f"$JS.API.CONSUMER.DELETE.{self._consumer}".encode()
+        self.wire.publish(delete, b"", self.wire.inbox + b".unheard")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,130 @@
+"""A room's snapshots, in a stream of their own.
+
+Every save writes chunks and then a manifest under subjects that nobody else uses. All writers rank
+snapshots alike and purge only those below a complete one, so racing writers need no
+compare-and-set, and a dead writer's chunks go with the next save. (JetStream's object store leaks
+chunks when writers race.)
+"""
+
+import os
+from base64 import b64decode
+from typing import NamedTuple
+
+import msgspec
+
+from roomlog.bus import checks
+from roomlog.bus.errors import LogUnreachable
+from roomlog.bus.jetstream_stream import RoomStream, Stream, stream_config
+from roomlog.bus.nats_connection import API_SECONDS, decode_reply
+
+_CHUNK_BYTES = 512 * 1024
+_NO_ENTRY = "none"
+
+
+class _Manifest(msgspec.Struct):
+    chunks: list[int]  # their places in the stream
+
+
+class _Name(NamedTuple):
+    position: int
+    serial: int  # the stream's length when the save began: of two at one position, the later wins
+    nonce: str
+    fingerprint: str  # of the room's entry at `position`
+
+
+class SnapshotStream(Stream):
+    def __init__(self, room: RoomStream) -> None:
+        super().__init__(room.connection, f"roomlog-snapshots_{room.room}")
+        self._room = room
+        self._prefix = f"roomlog-snapshots.{room.room}"
+
+    def _subject(self, name: _Name, part: str) -> str:
+        return ".".join([self._prefix, *map(str, name), part])
+
+    async def load(self) -> bytes | None:
+        tried = None
+        for _ in range(10):
+            _, complete = await self._list()
+            best = complete[0] if len(complete) == 1 else await self._best(complete)
+            if best is None or best == tried:
+                return None
+            if (snapshot := await self._download(best)) is not None:
+                return snapshot
+            tried = best  # replaced while it was being read, or else damaged
+        raise LogUnreachable(f"the snapshots of room {self._room.room!r} keep changing")
+
+    async def _download(self, name: _Name) -> bytes | None:
+        found = await self.call("MSG.GET", {"last_by_subj": self._subject(name, "manifest")})
+        if found is None:
+            return None
+        try:
+            manifest = msgspec.json.decode(
+                b64decode(found["message"].get("data") or ""), type=_Manifest
+            )
+        except (msgspec.DecodeError, UnicodeError):
+            return None
+        chunks = []
+        for place in manifest.chunks:
+            found = await self.call("MSG.GET", {"seq": place})
+            if found is None or found["message"]["subject"] != self._subject(name, "chunk"):
+                return None
+            chunks.append(b64decode(found["message"].get("data") or ""))
+        return b"".join(chunks)
+
+    async def save(self, position: int, snapshot: bytes) -> None:
+        info = await self.info()
+        if info is None:
+            room = await self._room.info()
+            if room is None:
+                raise checks.room_deleted(self._room.room)
+            replicas = room["config"]["num_replicas"]
+            info = await self.create(stream_config(self.name, f"{self._prefix}.>", replicas))
+        fingerprint = await self._fingerprint(position)
+        name = _Name(position, info["state"]["last_seq"], os.urandom(8).hex(), fingerprint)
+        if await self._best([name, *(await self._list())[1]]) != name:
+            return
+        size = min(_CHUNK_BYTES, (await self.connection.wire()).max_payload)
+        chunks = [
+            await self._put(self._subject(name, "chunk"), snapshot[start : start + size])
+            for start in range(0, len(snapshot), size)
+        ]
+        await self._put(self._subject(name, "manifest"), msgspec.json.encode(_Manifest(chunks)))
+        await self._prune()
+
+    async def _put(self, subject: str, data: bytes) -> int:
+        wire = await self.connection.wire()
+        return int(
+            decode_reply(wire, await wire.request(subject.encode(), data, API_SECONDS))["seq"]
+        )
+
+    async def _prune(self) -> None:
+        names, complete = await self._list()
+        ranks = {name: await self._rank(name) for name in names}
+        best = max((ranks[name] for name in complete), default=None)
+        for name in names:
+            if best and ranks[name] < best:
+                await self.call("PURGE", {"filter": self._subject(name, "*")})
+
+    async def _list(self) -> tuple[list[_Name], list[_Name]]:
+        """Every snapshot that has been begun, and those that are complete."""
+        info = await self.info({"subjects_filter": f"{self._prefix}.>"})
+        names: dict[_Name, bool] = {}
+        for subject in (info and info["state"].get("subjects")) or ():
+            match subject.split(".")[2:]:
+                case [at, serial, nonce, fingerprint, part] if (at + serial).isdecimal():
+                    name = _Name(int(at), int(serial), nonce, fingerprint)
+                    names[name] = names.get(name, False) or part == "manifest"
+        return list(names), [name for name, complete in names.items() if complete]
+
+    async def _best(self, names: list[_Name]) -> _Name | None:
+        ranks = {name: await self._rank(name) for name in names}
+        return max(names, key=ranks.__getitem__, default=None)
+
+    async def _rank(self, name: _Name) -> tuple[int, int, str]:
+        """Its position counts only while the entry that it was taken at is in the log."""
+        standing = _NO_ENTRY != name.fingerprint == await self._fingerprint(name.position)
+        return name.position if standing else 0, name.serial, name.nonce
+
+    async def _fingerprint(self, position: int) -> str:
+        entry = await self._room.entry(position)
+        return entry.fingerprint if entry else _NO_ENTRY

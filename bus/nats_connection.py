@@ -1,0 +1,184 @@
+"""A connection to any one of a URL's servers, made again whenever it is needed, for ever."""
+
+import asyncio
+import os
+import random
+import ssl
+from typing import Any, Self
+
+import msgspec
+
+from roomlog.bus.errors import LogBroken, LogUnreachable, OutcomeUnknown, RoomlogError
+from roomlog.bus.nats_options import parse_nats_url
+from roomlog.bus.nats_wire import Reply, Wire, dial
+
+CONNECT_SECONDS = 3.0
+_STAGGER_SECONDS = 0.25
+_REDIAL_SECONDS = 0.2
+_ATTEMPT_SECONDS = 2.0
+API_SECONDS = 8.0  # longer than a cluster takes to elect a leader
+
+# JetStream's error numbers
+STREAM_NAME_IN_USE = 10058
+STREAM_NOT_FOUND = 10059
+MESSAGE_NOT_FOUND = 10037
+_NOT_ENABLED = (10039, 10076)
+_NEEDS_CLUSTER = 10074
+
+
+class ApiError(LogUnreachable):
+    """JetStream answered with an error."""
+
+    def __init__(self, server: str, error: dict[str, Any]) -> None:
+        super().__init__(f"NATS at {server} refused: {error.get('description')}")
+        self.number: int = error.get("err_code", 0)
+        self.passing = error.get("code", 500) >= 500 or self.number == 10005  # too few peers
+
+
+class NoResponders(LogUnreachable):
+    """Nothing listened on the subject, so the request had no effect."""
+
+
+def decode_reply(wire: Wire, reply: Reply) -> dict[str, Any]:
+    if reply.headers.startswith(b"NATS/1.0 503"):
+        raise NoResponders(f"JetStream at {wire.server} has no leader, or is not enabled")
+    try:
+        answer = msgspec.json.decode(reply.body, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError):
+        raise OutcomeUnknown(f"something other than JetStream answered at {wire.server}") from None
+    if "error" in answer:
+        error = ApiError(wire.server, answer["error"])
+        if error.number in _NOT_ENABLED:
+            raise LogBroken(f"{error}; start nats-server with -js and enable it for the account")
+        if error.number == _NEEDS_CLUSTER:
+            raise LogBroken(f"{error}; drop `replicas` from the URL, or use a cluster")
+        raise error
+    return answer
+
+
+class NatsConnection:
+    def __init__(self, url: str) -> None:
+        self.options = parse_nats_url(url)
+        self.where = ",".join(self.options.servers)
+        self.current: Wire | None = None
+        self.closed = False
+        self._servers = random.sample(self.options.servers, len(self.options.servers))
+        self._dialling: asyncio.Task[Wire | RoomlogError] | None = None
+        self._failed = False
+
+    async def wire(self) -> Wire:
+        """The open wire, or one try at every server. Callers that arrive meanwhile share it."""
+        if self.current and not self.current.closed:
+            return self.current
+        if not self.closed and (self._dialling is None or self._dialling.done()):
+            self._dialling = asyncio.create_task(self._dial_any())
+        if self._dialling and not self.closed:
+            await asyncio.wait([self._dialling])  # unlike awaiting it, this never cancels it
+        if self.closed or self._dialling is None:
+            raise LogUnreachable(f"the connection to {self.where} is closed")
+        if not self._dialling.done():  # an earlier waiter has started the next try already
+            raise LogUnreachable(f"cannot reach NATS at {self.where}")
+        outcome = self._dialling.result()
+        if isinstance(outcome, RoomlogError):
+            raise type(outcome)(*outcome.args)
+        return outcome
+
+    async def _dial_any(self) -> Wire | RoomlogError:
+        if self._failed:
+            await asyncio.sleep(_REDIAL_SECONDS * random.uniform(0.5, 1.5))
+        if self.current:  # the server that just failed goes last
+            self._servers.sort(key=self.current.server.__eq__)
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + CONNECT_SECONDS
+        untried = list(self._servers)
+        tries: list[asyncio.Task[Wire | Exception]] = []
+        winner = None
+        try:
+            # A frozen server accepts and then says nothing, so the next is dialled alongside.
+            while winner is None and loop.time() < deadline:
+                if untried:
+                    tries.append(asyncio.create_task(self._dial(untried.pop(0))))
+                pending = [task for task in tries if not task.done()]
+                if not pending:
+                    break
+                seconds = _STAGGER_SECONDS if untried else deadline - loop.time()
+                await asyncio.wait(pending, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+                outcomes = [task.result() for task in tries if task.done()]
+                winner = next((wire for wire in outcomes if isinstance(wire, Wire)), None)
+        finally:
+            for task in tries:
+                if task.cancel() or task.result() is not winner:
+                    task.add_done_callback(_hang_up)
+        self._failed = winner is None
+        if winner is None:
+            return self._explain([task.result() for task in tries if task.done()])
+        self.current = winner
+        return winner
+
+    async def _dial(self, server: str) -> Wire | Exception:
+        try:
+            return await dial(server, self.options.client)
+        except Exception as error:
+            return error
+
+    def _explain(self, causes: list[Wire | Exception]) -> RoomlogError:
+        for cause in causes:
+            if "authorization violation" in str(cause).lower():
+                return LogBroken(f"NATS at {self.where} refused the credentials, or needs some")
+            if isinstance(cause, ssl.SSLCertVerificationError):
+                return LogBroken(
+                    f"the certificate of NATS at {self.where} is not trusted "
+                    f"({cause.verify_message}): name its authority with ?ca=FILE"
+                )
+            if isinstance(cause, ssl.SSLError) and "ALERT" in str(cause):
+                return LogBroken(f"NATS at {self.where} refused TLS ({cause.reason}): check ?cert=")
+            if type(cause).__name__ == "SecureConnWantedError":
+                return LogBroken(f"NATS at {self.where} does not offer TLS")
+        why = "no answer"
+        if causes and isinstance(first := causes[0], OSError) and (first.errno or 0) > 0:
+            why = os.strerror(first.errno or 0).lower()
+        elif causes and str(causes[0]):
+            why = str(causes[0]).removeprefix("nats: ")
+        return LogUnreachable(f"cannot reach NATS at {self.where} ({why}): is the server running?")
+
+    async def api(
+        self, call: str, request: dict[str, Any] | None = None, seconds: float = API_SECONDS
+    ) -> dict[str, Any]:
+        """Call JetStream's API, again if a cluster is between leaders: it must be repeatable."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + seconds
+        body = msgspec.json.encode(request) if request else b""
+        while True:
+            wire = await self.wire()
+            if not wire.info.get("jetstream") and not wire.clustered:
+                raise LogBroken(f"NATS at {wire.server} runs without JetStream: start it with -js")
+            wait = _ATTEMPT_SECONDS if wire.clustered else max(deadline - loop.time(), 1)
+            try:
+                reply = await wire.request(f"$JS.API.{call}".encode(), body, round(wait, 1))
+                return decode_reply(wire, reply)
+            except LogUnreachable as error:
+                if isinstance(error, ApiError) and not (error.passing and wire.clustered):
+                    raise
+                if loop.time() >= deadline:
+                    if wire.clustered and len(self._servers) > 1 and seconds >= API_SECONDS:
+                        wire.drop("it is cut off from its cluster")
+                    raise LogUnreachable(str(error)) from None
+            await asyncio.sleep(0.1)
+
+    async def close(self) -> None:
+        self.closed = True
+        if self._dialling and self._dialling.cancel():
+            await asyncio.wait([self._dialling])
+        if self.current:
+            await self.current.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+
+def _hang_up(task: asyncio.Task[Wire | Exception]) -> None:
+    if not task.cancelled() and isinstance(wire := task.result(), Wire):
+        wire.drop("another server answered first")

@@ -1,0 +1,280 @@
+"""One open socket to a NATS server.
+
+nats-py makes the connection, with its TLS and every kind of credentials, and then hands the socket
+over. Its own reader cannot be kept: it decodes subjects and headers, and stops for good at bytes
+that any publisher can store in a stream. Its writer can swallow a cancellation.
+"""
+
+import asyncio
+import itertools
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nats.aio.client import Client
+
+from roomlog.bus.errors import LogBroken, OutcomeUnknown
+
+# subject, reply subject, headers, body
+Handler = Callable[[bytes, bytes, bytes, bytes], None]
+
+_PING_AFTER_SECONDS = 2
+_DEAD_AFTER_SECONDS = 5
+
+
+class Reply(NamedTuple):
+    headers: bytes
+    body: bytes
+
+
+class _Handshake(Client):
+    """A client that connects and then leaves the socket alone."""
+
+    async def _read_loop(self) -> None: ...
+
+    async def _ping_interval(self) -> None: ...
+
+    async def _flusher(self) -> None: ...
+
+
+async def dial(server: str, options: dict[str, Any]) -> "Wire":
+    """Raises what nats-py met: `OSError`, `TimeoutError` or one of its own errors."""
+    causes: list[Exception] = []
+
+    async def note(error: Exception) -> None:
+        causes.append(error)
+
+    client: Any = _Handshake()
+    try:
+        await client.connect(
+            server,
+            name="roomlog",
+            error_cb=note,
+            allow_reconnect=False,
+            max_reconnect_attempts=1,
+            reconnect_time_wait=0,
+            connect_timeout=3,
+            **options,
+        )
+        if not client.is_connected or client._transport._io_writer.is_closing():
+            raise ConnectionResetError("the server hung up")
+        return Wire(server, client)
+    except BaseException as error:
+        if writer := getattr(client._transport, "_io_writer", None):
+            writer.transport.abort()
+        if causes and isinstance(error, Exception):
+            raise causes[-1] from None
+        raise
+
+
+class Wire(asyncio.Protocol):
+    """It never reconnects: once `closed`, everything that was subscribed or asked is over."""
+
+    def __init__(self, server: str, client: Any) -> None:
+        self.server = server
+        self.info: dict[str, Any] = client._server_info
+        self.max_payload: int = client.max_payload
+        self.closed = False
+        self.on_close: dict[Callable[[], None], None] = {}
+        self.denied: dict[bytes, LogBroken] = {}  # by subject
+        self._client = client  # its stream objects would close the socket if they were collected
+        self._transport: asyncio.Transport = client._transport._io_writer.transport
+        self._transport.set_protocol(self)
+        self._loop = asyncio.get_running_loop()
+        self._unread = bytearray()
+        self._needed = 0
+        self._corked: list[bytes] | None = None
+        self._corked_bytes = 0
+        self.congested = False
+        self._numbers = itertools.count(1)
+        self._handlers: dict[bytes, Handler] = {}
+        self._requests: dict[bytes, tuple[bytes, asyncio.Future[Reply]]] = {}
+        self._pongs: list[asyncio.Future[None] | None] = []
+        self._silent_seconds = 0
+        self._cause = "the connection was lost"
+        self._timer = self._loop.call_later(1, self._check_pulse)
+        self.inbox = b"_INBOX." + os.urandom(12).hex().encode()
+        self.subscribe(self.inbox + b".*", self._answered)
+        self.data_received(bytes(client._transport._io_reader._buffer))
+
+    @property
+    def clustered(self) -> bool:
+        return "cluster" in self.info
+
+    @property
+    def backed_up(self) -> bool:
+        """A caller that sends without ever waiting should let the loop run."""
+        return self.congested or self._corked_bytes >= 65_536
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+
+    def _write(self, data: bytes) -> None:
+        """The first write in a turn of the loop leaves at once; the rest share one system call."""
+        if self._corked is not None:
+            self._corked.append(data)
+            self._corked_bytes += len(data)
+        elif not self._transport.is_closing():
+            self._transport.write(data)
+            self._corked = []
+            self._loop.call_soon(self._uncork)
+
+    def _uncork(self) -> None:
+        corked, self._corked, self._corked_bytes = self._corked, None, 0
+        if corked and not self._transport.is_closing():
+            self._transport.write(b"".join(corked))
+
+    def publish(self, subject: bytes, body: bytes, reply: bytes = b"", head: bytes = b"") -> None:
+        size = len(head) + len(body)
+        if size > self.max_payload:  # the server would hang up
+            raise ValueError(
+                f"{size} bytes are over {self.server}'s max_payload {self.max_payload}"
+            )
+        route = b"%b %b" % (subject, reply) if reply else subject
+        if head:
+            self._write(b"HPUB %b %d %d\r\n%b%b\r\n" % (route, len(head), size, head, body))
+        else:
+            self._write(b"PUB %b %d\r\n%b\r\n" % (route, size, body))
+
+    def subscribe(self, subject: bytes, handler: Handler) -> bytes:
+        number = b"%d" % next(self._numbers)
+        self._handlers[number] = handler
+        self._write(b"SUB %b %b\r\n" % (subject, number))
+        return number
+
+    def unsubscribe(self, number: bytes) -> None:
+        if self._handlers.pop(number, None):
+            self._write(b"UNSUB %b\r\n" % number)
+
+    async def request(
+        self, subject: bytes, body: bytes, seconds: float, head: bytes = b""
+    ) -> Reply:
+        """Raises `OutcomeUnknown` if no answer comes, and `LogBroken` if permission is denied."""
+        if self.closed:
+            raise self._no_answer(self._cause)
+        reply = b"%b.%d" % (self.inbox, next(self._numbers))
+        self.publish(subject, body, reply, head)
+        answer: asyncio.Future[Reply] = self._loop.create_future()
+        self._requests[reply] = (subject, answer)
+        timer = self._loop.call_later(seconds, self._time_out, answer, seconds)
+        try:
+            return await answer
+        finally:
+            timer.cancel()
+            del self._requests[reply]
+
+    def _time_out(self, answer: asyncio.Future[Reply], seconds: float) -> None:
+        if not answer.done():
+            answer.set_exception(self._no_answer(f"it was silent for {seconds:g} s"))
+
+    def _no_answer(self, cause: str) -> OutcomeUnknown:
+        return OutcomeUnknown(f"no answer from NATS at {self.server}: {cause}")
+
+    def _answered(self, subject: bytes, reply: bytes, headers: bytes, body: bytes) -> None:
+        request = self._requests.get(subject)
+        if request and not request[1].done():
+            request[1].set_result(Reply(headers, body))
+
+    def data_received(self, data: bytes) -> None:
+        self._silent_seconds = 0
+        if self._unread:
+            self._unread += data
+            if len(self._unread) < self._needed:
+                return
+            data = bytes(self._unread)
+            self._unread.clear()
+        start = self._needed = 0
+        while (end := data.find(b"\r\n", start)) >= 0:
+            # Split on spaces alone: a subject may hold any other byte.
+            words = data[start:end].split(b" ")
+            if words[0] == b"MSG":
+                body = headers = end + 2
+                reply = words[3] if len(words) > 4 else b""
+            elif words[0] == b"HMSG":
+                headers = end + 2
+                body = headers + int(words[-2])
+                reply = words[3] if len(words) > 5 else b""
+            else:
+                self._control(data[start:end])
+                start = end + 2
+                continue
+            end = headers + int(words[-1])
+            if end + 2 > len(data):
+                self._needed = end + 2 - start
+                break
+            start = end + 2
+            if handler := self._handlers.get(words[2]):
+                handler(words[1], reply, data[headers:body], data[body:end])
+        if start < len(data):
+            self._unread += data[start:]
+
+    def _control(self, line: bytes) -> None:
+        if line == b"PING":
+            self._write(b"PONG\r\n")
+        elif line == b"PONG" and self._pongs:
+            pong = self._pongs.pop(0)
+            if pong and not pong.done():
+                pong.set_result(None)
+        elif line.startswith(b"-ERR"):
+            said = line[5:].decode(errors="replace").strip("'")
+            if said.lower().startswith("permissions violation") and b'"' in line:
+                self._deny(line.split(b'"')[1], said)
+            else:
+                self.drop(f"the server said: {said}")
+
+    def _deny(self, subject: bytes, said: str) -> None:
+        error = LogBroken(f"NATS at {self.server} denied access: {said}")
+        if len(self.denied) < 1024:
+            self.denied[subject] = error
+        for asked, answer in self._requests.values():
+            if (asked == subject or subject.startswith(self.inbox)) and not answer.done():
+                answer.set_exception(error)
+
+    def _check_pulse(self) -> None:
+        # Counted in ticks, not read off a clock: this process may be the one that was stopped.
+        self._silent_seconds += 1
+        if self._silent_seconds >= _DEAD_AFTER_SECONDS:
+            self.drop("it stopped answering pings")
+            return
+        if self._silent_seconds == _PING_AFTER_SECONDS:
+            self._pongs.append(None)
+            self._write(b"PING\r\n")
+        self._timer = self._loop.call_later(1, self._check_pulse)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.drop("the connection was lost")
+
+    def drop(self, cause: str) -> None:
+        """Hang up now. What is still unsent is discarded, never sent late on a new connection."""
+        if self.closed:
+            return
+        self.closed, self._cause = True, cause
+        self._timer.cancel()
+        self._transport.abort()
+        # Frees nats-py's stream, which otherwise waits for a close that it no longer hears of.
+        self._client._transport._io_reader.feed_eof()
+        for _, answer in self._requests.values():
+            if not answer.done():
+                answer.set_exception(self._no_answer(cause))
+        for pong in self._pongs:
+            if pong and not pong.done():
+                pong.set_result(None)
+        for callback in list(self.on_close):
+            callback()
+
+    async def close(self) -> None:
+        """Hang up once the server has read what was sent, or after a second."""
+        try:
+            if not self.closed:
+                pong: asyncio.Future[None] = self._loop.create_future()
+                self._pongs.append(pong)
+                self._write(b"PING\r\n")
+                self._timer.cancel()
+                self._timer = self._loop.call_later(1, self.drop, "the log was closed")
+                await pong
+        finally:
+            self.drop("the log was closed")
+        await asyncio.sleep(0)  # the transport frees its socket in the next turn
