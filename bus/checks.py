@@ -77,3 +77,7 @@ def history_changed(room: str, last_seen: Entry) -> HistoryChanged:
         f"room {room!r} no longer holds the {last_seen.id} that was read from it: its log was "
         "recreated or rolled back; join it again"
     )
+
+
+def import_displaced(room: str) -> HistoryChanged:
+    return HistoryChanged(f"the import into room {room!r} was cut short by another, or a deletion")

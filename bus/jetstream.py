@@ -150,8 +150,7 @@ class JetStreamLog(StoredLog):
                             last_seen = batch[-1]
                             yield batch
             except LogUnreachable:
-                if self.connection.closed:
-                    raise
+                self.connection.check_open()
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _check(self, last_seen: Entry | None) -> tuple[int, int]:

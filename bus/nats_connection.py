@@ -61,24 +61,26 @@ class NatsConnection:
         self.options = parse_nats_url(url)
         self.where = ",".join(self.options.servers)
         self.current: Wire | None = None
-        self.closed = False
+        self._closed = False
         self._servers = random.sample(self.options.servers, len(self.options.servers))
         self._dialling: asyncio.Task[Wire | RoomlogError] | None = None
         self._failed = False
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise LogUnreachable(f"the connection to {self.where} is closed")
 
     async def wire(self) -> Wire:
         """The open wire, or one try at every server. Callers that arrive meanwhile share it."""
         if self.current and not self.current.closed:
             return self.current
-        if not self.closed and (self._dialling is None or self._dialling.done()):
+        self.check_open()
+        if self._dialling is None or self._dialling.done():
             self._dialling = asyncio.create_task(self._dial_any())
-        if self._dialling and not self.closed:
-            await asyncio.wait([self._dialling])  # unlike awaiting it, this never cancels it
-        if self.closed or self._dialling is None:
-            raise LogUnreachable(f"the connection to {self.where} is closed")
-        if not self._dialling.done():  # an earlier waiter has started the next try already
-            raise LogUnreachable(f"cannot reach NATS at {self.where}")
-        outcome = self._dialling.result()
+        dialling = self._dialling
+        await asyncio.wait([dialling])  # unlike awaiting it, this never cancels it
+        self.check_open()
+        outcome = dialling.result()
         if isinstance(outcome, RoomlogError):
             raise type(outcome)(*outcome.args)
         return outcome
@@ -166,7 +168,7 @@ class NatsConnection:
             await asyncio.sleep(0.1)
 
     async def close(self) -> None:
-        self.closed = True
+        self._closed = True
         if self._dialling and self._dialling.cancel():
             await asyncio.wait([self._dialling])
         if self.current:

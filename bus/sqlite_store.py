@@ -34,7 +34,6 @@ class SqliteStore:
     def __init__(self, path: str, room: str, *, create: bool = True) -> None:
         self.room = room
         self.file = SqliteFile(path, create=create)
-        self.doorbells = f"{path}-wake/{room}"
         self.has_more = False  # whether the last read stopped at a bound, not at the log's end
         try:
             if not self.file.query("SELECT 1 FROM rooms WHERE name = ?", room):
@@ -79,6 +78,10 @@ class SqliteStore:
                 values += (base + entry.position, entry.sender, entry.ts, entry.body)
             rows = ",".join(["(?,?,?,?)"] * (len(values) // 4))
             self.file.db.execute(f"INSERT INTO entries VALUES {rows}", values)
+
+    @property
+    def doorbells(self) -> str:
+        return f"{self.file.path}-wake/{self.room}"
 
     def wake_others(self, skip: str | None = None) -> None:
         doorbell.ring(self.doorbells, skip)
@@ -143,9 +146,36 @@ class SqliteStore:
     def trim(self, before: int) -> None:
         base, last, _ = self._head()
         checks.check_trim(before, last)
-        self.delete_rows(base + self.first_position(), base + before)
+        self._delete_rows(base + self.first_position(), base + before)
 
-    def delete_rows(self, start: int, stop: int) -> None:
+    def erase(self) -> None:
+        """Remove a room that nobody appends to any more."""
+        base, last, _ = self._head()
+        self._delete_rows(base + self.first_position(), base + last + 1)
+        self.file.write(lambda: self._forget(base >> 40))
+
+    def _forget(self, room: int) -> None:
+        self.file.query("DELETE FROM snapshots WHERE room = ?", room)
+        self.file.query("DELETE FROM rooms WHERE id = ?", room)
+
+    def take_name(self, room: str) -> int:
+        """Become `room`, which must be new or empty. Returns the last position."""
+
+        def work() -> int:
+            base, last, _ = self._head()
+            for its_base, its_last, _ in self.file.query(_HEAD, room):
+                if its_last:
+                    raise checks.room_not_empty(room)
+                self._forget(its_base >> 40)
+            self.file.query("UPDATE rooms SET name = ? WHERE id = ?", room, base >> 40)
+            return last
+
+        last = self.file.write(work)
+        self.room = room
+        self.wake_others()
+        return last
+
+    def _delete_rows(self, start: int, stop: int) -> None:
         def work() -> None:
             upto = min(start + _TRIM_ROWS, stop)
             self.file.query("DELETE FROM entries WHERE id >= ? AND id < ?", start, upto)
