@@ -1,0 +1,59 @@
+"""Idempotency keys: an applied message is applied once, however often it is sent (rule J3)."""
+
+from heapq import heappop, heappush
+
+from msgspec import Struct
+
+from roomlog.protocol.codec import canonical, decode_object
+from roomlog.protocol.times import SECOND
+from roomlog.protocol.verdicts import Verdict
+
+GRACE = 60 * SECOND
+_KEPT_WHOLE = 512
+
+
+class KeyUse(Struct, array_like=True, gc=False):
+    sender: str
+    key: str
+    until: int
+    body: bytes  # a short body itself, to spare hashing what is rarely repeated; else its digest
+    verdict: Verdict
+
+    def same_body(self, body: bytes) -> bool:
+        if body == self.body:
+            return True
+        return _digest(body) == (self.body if self.body[0] == 0 else _digest(self.body))
+
+
+class Keys:
+    """A key stops counting at `until`; the memory goes a little later, a second's worth at once."""
+
+    __slots__ = ("_by_second", "_seconds", "uses")
+
+    def __init__(self) -> None:
+        self.uses: dict[tuple[str, str], KeyUse] = {}
+        self._by_second: dict[int, list[KeyUse]] = {}
+        self._seconds: list[int] = []
+
+    def keep(self, use: KeyUse, clock: int) -> None:
+        if len(use.body) > _KEPT_WHOLE:
+            use.body = _digest(use.body)
+        self.uses[use.sender, use.key] = use
+        second = use.until // SECOND
+        batch = self._by_second.get(second)
+        if batch is not None:
+            batch.append(use)
+            return
+        self._by_second[second] = [use]
+        heappush(self._seconds, second)
+        while self._seconds and self._seconds[0] < clock // SECOND:
+            for old in self._by_second.pop(heappop(self._seconds)):
+                if self.uses.get((old.sender, old.key)) is old:
+                    del self.uses[old.sender, old.key]
+
+
+def _digest(body: bytes) -> bytes:
+    """Starts with a zero byte, as no JSON text can."""
+    from hashlib import blake2b  # slow to import, and most readers never need it
+
+    return b"\0" + blake2b(canonical(decode_object(body)), digest_size=16).digest()

@@ -1,0 +1,50 @@
+"""The one lease table behind tasks, resources and the coordinator's seat (rules L1 to L3)."""
+
+from roomlog.protocol.entry import message_id
+from roomlog.protocol.model import Ending, Lease
+from roomlog.protocol.state import LEASE_END, RoomState
+from roomlog.protocol.times import as_seconds
+from roomlog.protocol.verdicts import Event
+
+
+def enter(room: RoomState, lease: Lease) -> None:
+    room.leases[lease.request] = lease
+    if lease.resources:
+        (room.held if lease.wait_until is None else room.queue).add(lease)
+
+
+def grant(room: RoomState, lease: Lease) -> int:
+    room.last_token = lease.token = token = max(room.last_token + 1, room.ts)
+    room.by_token[token] = lease
+    extend(room, lease)
+    _report(room, "lease.granted", lease, as_seconds(lease.length))
+    return token
+
+
+def extend(room: RoomState, lease: Lease, length: int | None = None) -> None:
+    deadline = room.clock + (length or lease.length)
+    lease.deadline = deadline if lease.wait_until is None else min(deadline, lease.wait_until)
+    room.deadlines.put((LEASE_END, lease.request), lease.deadline, room.position)
+
+
+def remove(room: RoomState, lease: Lease, ending: Ending) -> None:
+    del room.leases[lease.request]
+    room.deadlines.discard((LEASE_END, lease.request))
+    if lease.token is not None:
+        del room.by_token[lease.token]
+    if lease.resources:
+        (room.held if lease.wait_until is None else room.queue).remove(lease)
+        room.pool.lease_ended(lease.request)
+        if room.queue.size:
+            room.freed.append(lease)
+    _report(room, ("request." if lease.token is None else "lease.") + ending, lease, None)
+
+
+def _report(room: RoomState, name: str, lease: Lease, seconds: float | None) -> None:
+    epoch = room.seat.epoch if lease.kind == "seat" else None
+    request = message_id(lease.request)
+    room.events.append(
+        Event(
+            name, lease.task_id, request, lease.holder, lease.token, seconds, lease.resources, epoch
+        )
+    )

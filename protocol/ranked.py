@@ -1,0 +1,42 @@
+"""A priority queue whose items can be moved and removed."""
+
+from collections.abc import Hashable, Iterator
+from heapq import heapify, heappop, heappush
+from typing import Generic, TypeVar
+
+K = TypeVar("K", bound=Hashable)
+
+
+class Ranked(Generic[K]):
+    """Keys ordered by (rank, tie, key). `heap[0]` is always the first; leave the rest alone."""
+
+    __slots__ = ("_live", "heap")
+
+    def __init__(self) -> None:
+        self._live: dict[K, tuple[int, int, K]] = {}
+        self.heap: list[tuple[int, int, K]] = []
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def __iter__(self) -> Iterator[tuple[int, int, K]]:
+        return iter(self._live.values())
+
+    def put(self, key: K, rank: int, tie: int = 0) -> None:
+        moved = key in self._live
+        self._live[key] = item = (rank, tie, key)
+        heappush(self.heap, item)
+        if moved:
+            self._prune()
+
+    def discard(self, key: K) -> None:
+        if self._live.pop(key, None) is not None:
+            self._prune()
+
+    def _prune(self) -> None:
+        heap, live = self.heap, self._live
+        if len(heap) > 2 * len(live) + 64:
+            heap[:] = live.values()
+            heapify(heap)
+        while heap and live.get(heap[0][2]) is not heap[0]:
+            heappop(heap)

@@ -1,0 +1,67 @@
+"""An entry as one line of JSON, as exports, `replay` and the gateway show it (rules X1, X2)."""
+
+from binascii import a2b_base64, b2a_base64
+from contextlib import suppress
+
+import msgspec
+
+from roomlog.protocol.codec import STAMPS, InvalidMessage, decode_object
+from roomlog.protocol.entry import Entry, position_of
+from roomlog.protocol.messages import MAX_INTEGER
+from roomlog.protocol.times import format_time, parse_time
+from roomlog.protocol.verdicts import Verdict
+
+_encode = msgspec.json.encode
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_NO_LINE_BREAKS = bytes.maketrans(b"\r\n", b"  ")
+
+
+def stamp(entry: Entry, verdict: Verdict | None = None) -> bytes:
+    """One line with no line break. The sender's bytes are spliced in, never re-encoded."""
+    line = _encode({"id": entry.id, "from": entry.sender, "ts": format_time(entry.ts)})[:-1]
+    body = entry.body
+    if _is_flat(body):
+        # Space outside the braces moves inside them: the size decides `malformed`, so it stays.
+        inner = body.translate(_NO_LINE_BREAKS).strip()[1:-1]
+        line += b"," + inner.ljust(len(body) - 2)
+    else:
+        line += b',"raw":"' + b2a_base64(body, newline=False) + b'"'
+    return line + (b"}" if verdict is None else b',"verdict":' + _encode(verdict) + b"}")
+
+
+def unstamp(line: bytes) -> Entry:
+    """The entry on one line, or a `ValueError` that says what is wrong with the line."""
+    try:
+        fields = _split(line)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ValueError(f"it is not a JSON object: {error}") from None
+    position = position_of(_text(fields, "id"))
+    sender, ts = _text(fields, "from"), parse_time(_text(fields, "ts"))
+    if not 0 <= ts <= MAX_INTEGER:
+        raise ValueError("`ts` is outside the years 1970 to 2255")
+    head = _encode({"id": f"msg_{position:x}", "from": sender, "ts": format_time(ts)})[:-1] + b","
+    own = {key: value for key, value in fields.items() if key not in STAMPS}
+    if own.keys() == {"raw"}:
+        try:
+            body = a2b_base64(_text(fields, "raw"), strict_mode=True)
+        except ValueError:
+            raise ValueError("`raw` is not base64") from None
+    elif line.startswith(head) and "verdict" not in fields:
+        body = b"{" + line[len(head) :].rstrip()
+    else:
+        body = _encode(own)
+    return Entry(position, sender, ts, body)
+
+
+def _is_flat(body: bytes) -> bool:
+    with suppress(InvalidMessage):
+        fields = decode_object(body)
+        return "type" in fields and not any(name in fields for name in STAMPS)
+    return False
+
+
+def _text(fields: dict[str, msgspec.Raw], name: str) -> str:
+    try:
+        return msgspec.json.decode(fields[name], type=str)
+    except (KeyError, msgspec.DecodeError, UnicodeDecodeError):
+        raise ValueError(f"it has no `{name}` string") from None

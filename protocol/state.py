@@ -1,0 +1,105 @@
+"""A room's state: a pure function of its log. Only the rules change it."""
+
+from collections import OrderedDict
+from typing import Any, Final
+
+from roomlog.protocol.idempotency import Keys
+from roomlog.protocol.messages import PROTOCOL, RoomOpen
+from roomlog.protocol.model import Barrier, Decision, Lease, Member, Record, Seat, Settings, Task
+from roomlog.protocol.ranked import Ranked
+from roomlog.protocol.resource_index import ResourceIndex
+from roomlog.protocol.task_pool import TaskPool
+from roomlog.protocol.times import micros, parse_time
+from roomlog.protocol.verdicts import Code, Event, Verdict
+
+# Kinds of deadline. Their order breaks the last ties (rule J1).
+LEASE_END: Final = 0
+TASK_EXPIRY: Final = 1
+TASK_BACKOFF: Final = 2
+DECISION_END: Final = 3
+BARRIER_END: Final = 4
+FORGET_TASK: Final = 5
+FORGET_DECISION: Final = 6
+FORGET_BARRIER: Final = 7
+FORGET_RECORD: Final = 8
+FORGET_MEMBER: Final = 9
+Deadline = tuple[int, Any]  # a kind, and the request or id that it concerns
+
+
+def settings_of(message: RoomOpen) -> Settings:
+    heartbeat, remember = micros(message.heartbeat_seconds), micros(message.remember_seconds)
+    return Settings(message.room_id, heartbeat, remember, message.limits)
+
+
+class RoomState:
+    def __init__(self) -> None:
+        self.settings = settings_of(RoomOpen(protocol=PROTOCOL))
+        self.position = 0
+        self.ts = 0
+        self.clock = 0
+        self.last_token = 0
+        self.members: dict[str, Member] = {}
+        self.tasks: dict[str, Task] = {}
+        self.leases: dict[int, Lease] = {}  # by request, with standing claims and queue places
+        self.records: dict[str, Record] = {}
+        self.seat = Seat()
+        self.decisions: dict[str, Decision] = {}
+        self.barriers: dict[str, Barrier] = {}
+        self.deadlines: Ranked[Deadline] = Ranked()
+        self.forgetting: Ranked[Deadline] = Ranked()  # apart, since nobody waits for these
+        self.keys = Keys()
+        self.hops: OrderedDict[int, int] = OrderedDict()
+        self.hops_forgotten = 0
+
+        # Indexes, which a snapshot leaves out.
+        self.by_token: dict[int, Lease] = {}
+        self.held = ResourceIndex()
+        self.queue = ResourceIndex()
+        self.pool = TaskPool()
+        self.task_of_token: dict[int, Task] = {}  # past attempts too
+        self.candidates: set[str] = set()
+
+        # About the entry being judged.
+        self.entry_id = ""
+        self.events: list[Event] = []
+        self.freed: list[Lease] = []
+
+    @property
+    def next_deadline(self) -> int | None:
+        """When a `room.tick` would next change something that an agent can be waiting for."""
+        return self.deadlines.heap[0][0] if self.deadlines.heap else None
+
+    @property
+    def coordinator(self) -> Lease | None:
+        return None if self.seat.request is None else self.leases[self.seat.request]
+
+    def coordinates(self, agent: str) -> bool:
+        lease = self.coordinator
+        return lease is not None and lease.holder == agent
+
+    def is_live(self, agent: str, clock: int) -> bool:
+        member = self.members.get(agent)
+        if member is None or member.left:
+            return False
+        return clock < member.heard + self.settings.patience
+
+    def strangers(self, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(name for name in dict.fromkeys(names) if name not in self.members)
+
+    def deadline_of(self, expires_at: str) -> int:
+        return self.clock + parse_time(expires_at) - self.ts
+
+    def set_deadline(self, kind: int, subject: int | str, deadline: int) -> None:
+        self.deadlines.put((kind, subject), deadline, self.position)
+
+    def forget_later(self, kind: int, subject: str) -> None:
+        self.forgetting.put((kind, subject), self.clock + self.settings.remember, self.position)
+
+    def apply(self, **fields: Any) -> Verdict:
+        return Verdict(self.entry_id, True, "applied", **fields)
+
+    def refuse(self, code: Code, detail: str, **fields: Any) -> Verdict:
+        return Verdict(self.entry_id, False, code, detail=detail, **fields)
+
+    def refuse_full(self, what: str, limit: int) -> Verdict:
+        return self.refuse("limit_exceeded", f"the limit of {limit:,} {what} is reached")
