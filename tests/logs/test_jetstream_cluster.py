@@ -1,0 +1,55 @@
+import asyncio
+import time
+
+import pytest
+
+from roomlog.bus import admin
+from roomlog.bus.jetstream_snapshots import SnapshotStream
+from roomlog.protocol.entry import Entry
+from support.logs import append_patiently, fill, following, read_all
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+async def test_losing_the_leader_that_a_client_is_connected_to(nats_cluster, opened, fault):
+    log = await opened(nats_cluster.url)
+    await fill(log, 20)
+    await log.save_snapshot(20, b"state")
+    leader = await asyncio.to_thread(nats_cluster.leader, log.room)
+    log.connection._servers.sort(key=leader.url.__ne__)
+    if log.connection.current.server != leader.url:
+        await log.connection.current.close()
+        log.connection.current = None
+    async with following(log) as follower:
+        before = list(await follower.reaches(20))
+        getattr(leader, fault)()
+        started = time.monotonic()
+        entries = await follower.reaches(await append_patiently(log, "a", b"after"))
+        print(f"{fault}: recovered in {time.monotonic() - started:.1f} s")
+        assert entries[:20] == before
+        assert [entry.position for entry in entries] == list(range(1, len(entries) + 1))
+        leader.thaw()
+        await asyncio.to_thread(leader.start)
+        entries = await follower.reaches(await append_patiently(log, "a", b"healed"))
+    assert await read_all(await opened(leader.url)) == entries
+    assert await log.load_snapshot() == b"state"
+
+
+async def test_creating_importing_and_trimming_on_three_replicas(nats_cluster, opened):
+    url = nats_cluster.url
+    logs = await asyncio.gather(*(opened(url) for _ in range(10)))
+    positions = await asyncio.gather(*(log.append("a", b"") for log in logs))
+    assert sorted(positions) == list(range(1, 11))
+
+    entries = [Entry(p, "a", p, b"x") for p in range(700, 1400)]
+    await admin.import_entries(url, "copy", entries, snapshot=(700, b"state"))
+    copy = await opened(nats_cluster.servers[0].url, "copy")
+    assert await read_all(copy, 699) == entries
+    await admin.trim(copy, 1000)
+    assert await read_all(copy, 999) == entries[300:]
+    assert await copy.append("a", b"") == 1400
+    for stream in (logs[0].stream, copy.stream, SnapshotStream(copy.stream)):
+        assert (await stream.info())["config"]["num_replicas"] == 3
+    await admin.delete_room(url, "copy")
+    assert await admin.list_rooms(url) == [logs[0].room]
