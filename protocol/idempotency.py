@@ -56,4 +56,5 @@ def _digest(body: bytes) -> bytes:
     """Starts with a zero byte, as no JSON text can."""
     from hashlib import blake2b  # slow to import, and most readers never need it
 
-    return b"\0" + blake2b(canonical(decode_object(body)), digest_size=16).digest()
+    fields = {key: value for key, value in decode_object(body).items() if value is not None}
+    return b"\0" + blake2b(canonical(fields), digest_size=16).digest()

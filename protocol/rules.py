@@ -88,12 +88,11 @@ def _judge_message(room: RoomState, entry: Entry, message: wire.Message) -> Verd
         detail = f"the key was used for another message, {use.verdict.id}"
         return room.refuse("idempotency_conflict", detail)
 
-    keep_for = room.settings.remember
+    time_left = None
     if message.expires_at is not None:
         time_left = parse_time(message.expires_at) - entry.ts
         if time_left <= 0:
             return room.refuse("expired", f"it reached the log after {message.expires_at}")
-        keep_for = min(keep_for, time_left + GRACE)
 
     members.hear(room, sender)
     if message.token is not None:
@@ -113,6 +112,8 @@ def _judge_message(room: RoomState, entry: Entry, message: wire.Message) -> Verd
         hops.note(room, hops_left)
         verdict.hops = hops_left
     if key is not None and verdict.ok:
+        remember = room.settings.remember
+        keep_for = remember if time_left is None else min(remember, time_left + GRACE)
         room.keys.keep(KeyUse(sender, key, clock + keep_for, entry.body, verdict), clock)
     return verdict
 
