@@ -1,0 +1,186 @@
+"""Follows a log and folds it into the room's state, from a snapshot where there is one."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from typing import Self
+
+from roomlog.bus.errors import LogBroken, LogUnreachable, Trimmed
+from roomlog.bus.history import restore
+from roomlog.bus.log import Log
+from roomlog.bus.memory import wall_clock
+from roomlog.bus.snapshots import SNAPSHOT_EVERY, SnapshotWriter
+from roomlog.protocol.entry import Entry
+from roomlog.protocol.rules import UnsupportedProtocol, judge
+from roomlog.protocol.state import RoomState
+from roomlog.protocol.times import SECOND
+from roomlog.protocol.verdicts import Judged
+
+_STALL_SECONDS = 10.0
+
+
+class Listener:
+    """Called from the reader's task. No method may wait or raise."""
+
+    def on_entry(self, judged: Judged) -> None:
+        """`reader.state` is exactly as this entry left it."""
+
+    def on_batch(self) -> None:
+        """All that has arrived so far is folded."""
+
+    def on_skip(self) -> None:
+        """The reader fell behind a trim: `reader.state` is a new object, from a snapshot."""
+
+    def on_failure(self, error: Exception) -> None:
+        """The reader has stopped for good."""
+
+
+class Reader:
+    """`async with Reader(log) as reader` catches up, then follows. It leaves `log` open.
+
+    `agent` spreads the writing of snapshots: a named reader writes only those that fall due on
+    that agent's own entries.
+    """
+
+    def __init__(
+        self,
+        log: Log,
+        *,
+        agent: str | None = None,
+        wall_clock: Callable[[], int] = wall_clock,
+        snapshot_every: int = SNAPSHOT_EVERY,
+    ) -> None:
+        self.log = log
+        self.state = RoomState()
+        self.last: Entry | None = None
+        self.listeners: list[Listener] = []
+        self.error: Exception | None = None
+        self._loop = asyncio.get_running_loop()
+        self._wall_clock = wall_clock
+        self._snapshots = SnapshotWriter(log, agent, snapshot_every)
+        self._offset = -(2**62)  # the room clock less this loop's clock
+        self._waiting: dict[asyncio.Future[None], int] = {}
+        self._task: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        self.state, self.last = await restore(self.log)
+        restored = self.state.position
+        self._task = self._loop.create_task(self._run(), name="roomlog-reader")
+        try:
+            await self.catch_up()
+        except BaseException:
+            self._task.cancel()
+            raise
+        # Until an entry arrives live, only this machine's clock says how old the last one is.
+        self._saw(self.state.clock + max(0, self._wall_clock() - self.state.ts))
+        self._snapshots.caught_up(self.state, self.last, restored)
+
+    async def catch_up(self) -> None:
+        """Return once the state holds every append that was acknowledged before the call."""
+        await self.reach(await self.log.last_position())
+
+    async def reach(self, position: int) -> None:
+        """Wait for a stored entry. Raises `LogUnreachable` if reading stalls on the way."""
+        while self.error is None and (before := self.state.position) < position:
+            waiter = self._loop.create_future()
+            self._waiting[waiter] = position
+            try:
+                async with asyncio.timeout(_STALL_SECONDS):
+                    await waiter
+            except TimeoutError:
+                if self.state.position == before:
+                    raise LogUnreachable(f"reading room {self.log.room!r} has stalled") from None
+            finally:
+                del self._waiting[waiter]
+        if self.error is not None:
+            raise self.error
+
+    def now(self) -> int:
+        """An estimate of the room clock. It times ticks and displays, never a lease."""
+        return max(self.state.clock, self._offset + int(self._loop.time() * SECOND))
+
+    def log_time(self) -> int:
+        """An estimate of the `ts` that an entry would get now."""
+        return self.state.ts + self.now() - self.state.clock
+
+    def calibrate(self, sent_at: float) -> None:
+        """The entry just folded was sent at `sent_at` on the loop's clock, and not stamped earlier."""
+        self._offset = min(self._offset, self.state.clock - int(sent_at * SECOND))
+
+    def _saw(self, clock: int) -> None:
+        self._offset = max(self._offset, clock - int(self._loop.time() * SECOND))
+
+    async def _run(self) -> None:
+        try:
+            while True:
+                try:
+                    async with aclosing(self.log.follow(self.last)) as batches:
+                        async for batch in batches:
+                            self._fold(batch)
+                except Trimmed as trimmed:
+                    await self._skip(trimmed)
+        except UnsupportedProtocol as error:
+            self._fail(LogBroken(str(error)))
+        except Exception as error:
+            self._fail(error)
+
+    def _fold(self, batch: list[Entry]) -> None:
+        state, listeners, snapshots = self.state, self.listeners, self._snapshots
+        for entry in batch:
+            judged = judge(state, entry)
+            self.last = entry
+            for listener in listeners:
+                listener.on_entry(judged)
+            if not entry.position % snapshots.every:
+                snapshots.consider(state, entry)
+        self._advanced()
+
+    def _advanced(self) -> None:
+        self._saw(self.state.clock)
+        for listener in self.listeners:
+            listener.on_batch()
+        for waiter, position in self._waiting.items():
+            if position <= self.state.position and not waiter.done():
+                waiter.set_result(None)
+
+    async def _skip(self, trimmed: Trimmed) -> None:
+        while True:
+            with suppress(LogUnreachable):
+                state, last = await restore(self.log)
+                break
+            await asyncio.sleep(1)
+        room_id = self.state.settings.room_id
+        if state.position <= self.state.position or (
+            self.last and state.settings.room_id != room_id
+        ):
+            raise LogBroken(
+                f"cannot read room {self.log.room!r}: {trimmed}, and it has no usable snapshot; "
+                "import its archive and its export into a new room"
+            )
+        self.state, self.last = state, last
+        for listener in self.listeners:
+            listener.on_skip()
+        self._advanced()
+
+    def _fail(self, error: Exception) -> None:
+        self.error = error
+        for waiter in self._waiting:
+            if not waiter.done():
+                waiter.set_result(None)
+        for listener in self.listeners:
+            listener.on_failure(error)
+
+    async def close(self) -> None:
+        if self.error is None:
+            self._fail(LogUnreachable(f"the reader of room {self.log.room!r} is closed"))
+        if self._task is not None:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+        await self._snapshots.finish()
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()

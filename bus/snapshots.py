@@ -1,0 +1,59 @@
+"""Decides when a reader writes a snapshot, and writes it in the background."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from roomlog.bus.errors import RoomlogError
+from roomlog.bus.log import Log
+from roomlog.protocol import snapshot
+from roomlog.protocol.entry import Entry
+from roomlog.protocol.state import RoomState
+
+SNAPSHOT_EVERY = 1024
+_FINISH_SECONDS = 5.0
+
+logger = logging.getLogger("roomlog")
+
+
+def interval(state: RoomState, least: int) -> int:
+    """Entries between snapshots. It grows with the state, so their cost an entry does not."""
+    parts = (state.tasks, state.leases, state.records, state.decisions, state.barriers)
+    size = sum(map(len, parts)) + len(state.keys.uses)
+    return least << (2 * size // least).bit_length()
+
+
+class SnapshotWriter:
+    def __init__(self, log: Log, agent: str | None, every: int) -> None:
+        self.every = every
+        self._log = log
+        self._agent = agent
+        self._live = False
+        self._saving: asyncio.Task[None] | None = None
+
+    def caught_up(self, state: RoomState, last: Entry | None, restored: int) -> None:
+        """A joiner that had far to replay spares the next one."""
+        self._live = True
+        if last is not None and state.position - restored > interval(state, self.every):
+            self._save(state, last)
+
+    def consider(self, state: RoomState, entry: Entry) -> None:
+        mine = self._live and self._agent in (None, entry.sender)
+        if mine and not entry.position % interval(state, self.every):
+            self._save(state, entry)
+
+    def _save(self, state: RoomState, last: Entry) -> None:
+        if self._saving is None or self._saving.done():
+            self._saving = asyncio.create_task(self._store(last, snapshot.dump(state, last)))
+
+    async def _store(self, last: Entry, data: bytes) -> None:
+        try:
+            await self._log.save_snapshot(last.position, data)
+        except RoomlogError as error:  # only a cache: the next one may do better
+            logger.info("no snapshot of room %s at %s: %s", self._log.room, last.id, error)
+
+    async def finish(self) -> None:
+        if self._saving is not None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_FINISH_SECONDS):
+                    await self._saving

@@ -1,0 +1,5 @@
+import sys
+
+from roomlog.cli.main import main
+
+sys.exit(main())

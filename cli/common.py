@@ -1,0 +1,86 @@
+"""What the commands share: options, exit codes and safe output. Cheap to import."""
+
+import argparse
+import os
+import sys
+
+DONE, FAILED, USAGE, REFUSED, UNREACHABLE = range(5)
+
+
+def add_log_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--url",
+        help="the log: sqlite:///FILE, nats://HOST:PORT or ws://HOST:PORT "
+        "(default: $ROOMLOG_URL, else this repository's embedded log)",
+    )
+
+
+def add_room_options(parser: argparse.ArgumentParser, *, agent: bool = True) -> None:
+    """`--url` and `--room`, and `--as` for a command that writes."""
+    add_log_option(parser)
+    parser.add_argument(
+        "--room",
+        default=os.environ.get("ROOMLOG_ROOM") or "main",
+        help="the room (default: $ROOMLOG_ROOM, else main)",
+    )
+    if agent:
+        parser.add_argument(
+            "--as",
+            dest="agent",
+            metavar="AGENT",
+            default=os.environ.get("ROOMLOG_AGENT") or _login_name(),
+            help="who is speaking (default: $ROOMLOG_AGENT, else your login name)",
+        )
+
+
+def add_json_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, for programs")
+
+
+def _login_name() -> str:
+    name = os.environ.get("USER") or os.environ.get("LOGNAME") or ""
+    plain = "".join(char if char.isascii() and char.isalnum() else "-" for char in name)
+    return plain.strip("-")[:64] or "operator"
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with anything that a terminal would act on spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def complain(text: str) -> None:
+    print(f"roomlog: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def print_json(value: object) -> None:
+    """One line of JSON, flushed. Characters that a terminal would act on are escaped."""
+    import msgspec
+
+    print_json_line(msgspec.json.encode(value))
+
+
+def print_json_line(line: bytes) -> None:
+    if sys.stdout.isatty() and not (text := line.decode(errors="replace")).isprintable():
+        import json
+
+        line = "".join(c if c.isprintable() else json.dumps(c)[1:-1] for c in text).encode()
+    sys.stdout.flush()
+    sys.stdout.buffer.write(line + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def exit_code_of(error: Exception) -> int | None:
+    """None for an error that is a bug in roomlog, which deserves its traceback."""
+    from roomlog.agents.errors import Refused
+    from roomlog.bus.errors import LogUnreachable, NoSuchRoom, RoomlogError
+
+    if isinstance(error, Refused):
+        return REFUSED
+    if isinstance(error, LogUnreachable):
+        return UNREACHABLE
+    bad_path = FileNotFoundError | IsADirectoryError | NotADirectoryError
+    if isinstance(error, ValueError | NoSuchRoom | bad_path):
+        return USAGE
+    return FAILED if isinstance(error, RoomlogError | OSError) else None

@@ -1,0 +1,123 @@
+"""The `roomlog` command. Only the chosen command's module is imported: hooks start cold."""
+
+import argparse
+import os
+import sys
+from typing import NoReturn
+
+from roomlog.cli.common import USAGE, complain, exit_code_of
+
+# Each command's module defines `configure_NAME(parser)` and `run_NAME(args)`. The second returns
+# the exit code, and may be a coroutine.
+COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
+    "Start here": {
+        "demo": ("demo", "watch real processes share a job and survive each other's deaths"),
+        "status": ("status", "show who holds what in a room"),
+        "tail": ("tail", "show a room's entries and their verdicts"),
+        "post": ("post", "append one JSON message and print its verdict"),
+    },
+    "Work from the shell": {
+        "lock": ("lock", "hold a lease while a command runs"),
+        "work": ("work", "run a command for each task"),
+        "add": ("add", "announce a task, or a file of them"),
+        "wait": ("wait", "wait for a task, decision or barrier"),
+        "vote": ("agree", "vote on a proposal"),
+        "approve": ("agree", "vote yes, or release a barrier that waits for a person"),
+        "checkin": ("agree", "check in at a barrier"),
+    },
+    "When something is stuck": {
+        "why": ("why", "explain a task, lease, decision or barrier, and what frees it"),
+        "cancel": ("intervene", "stop a task"),
+        "retry": ("intervene", "give a stopped task fresh attempts"),
+        "revoke": ("intervene", "end somebody's lease"),
+        "audit": ("audit", "check a log for one owner a task and evidence behind completions"),
+    },
+    "Coding agents": {
+        "init": ("init", "set up this repository's editors and hooks"),
+        "mcp": ("mcp", "serve the room's tools to one agent over MCP"),
+        "hook": ("hook", "the checks that editors and git call"),
+    },
+    "Servers and storage": {
+        "serve": ("serve", "serve rooms over HTTP and WebSocket, with a dashboard"),
+        "auth": ("auth", "issue, list and revoke the gateway's credentials"),
+        "nats": ("nats", "run a local NATS server or cluster"),
+        "doctor": ("doctor", "check a log's set-up and say how to mend it"),
+        "rooms": ("rooms", "list or delete rooms"),
+        "export": ("export", "print a room's log, one stamped message a line"),
+        "import": ("export", "fill a new room from an export"),
+        "compact": ("compact", "archive a room's old entries to a file, then trim them"),
+    },
+    "Proof": {
+        "replay": ("replay", "give each line of an export its verdict"),
+        "simulate": ("simulate", "run agents through seeded faults on virtual time"),
+        "conformance": ("conformance", "check an implementation or an agent against the spec"),
+        "chaos": ("chaos", "run real agents and servers through real faults"),
+    },
+}
+_TABLE = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
+_EXIT_CODES = "Exit codes: 0 done, 1 failed, 2 wrong usage or input, 3 refused, 4 log unreachable."
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        complain(f"{message}; see `{self.prog} --help`")
+        sys.exit(USAGE)
+
+
+def main(argv: list[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or [""]
+    if name not in _TABLE:
+        return _without_command(name)
+    module_name, summary = _TABLE[name]
+    try:
+        module = __import__(f"roomlog.cli.{module_name}", fromlist=["_"])
+        parser = _Parser(
+            prog=f"roomlog {name}",
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        getattr(module, f"configure_{name}")(parser)
+        outcome = getattr(module, f"run_{name}")(parser.parse_args(rest))
+        if not isinstance(outcome, int):
+            import asyncio
+
+            outcome = asyncio.run(outcome)
+        sys.stdout.flush()
+        return int(outcome)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has all that it wants, as with `| head`. Python would flush again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        code = exit_code_of(error)
+        if code is None:
+            raise
+        complain(str(error))
+        return code
+
+
+def _without_command(word: str) -> int:
+    if word == "--version":
+        from importlib.metadata import version
+
+        print(f"roomlog {version('roomlog')}")
+        return 0
+    if word in ("", "-h", "--help", "help"):
+        lines = ["usage: roomlog COMMAND [OPTIONS]    (`roomlog COMMAND --help` says more)"]
+        for title, group in COMMANDS.items():
+            lines += ["", title, *(f"  {name:13}{entry[1]}" for name, entry in group.items())]
+        print("\n".join([*lines, "", _EXIT_CODES]), file=sys.stdout if word else sys.stderr)
+        return 0 if word else USAGE
+    from difflib import get_close_matches
+
+    if word.startswith("-"):
+        hint = "options go after the command"
+    elif close := get_close_matches(word, _TABLE, 1):
+        hint = f"did you mean `{close[0]}`?"
+    else:
+        hint = "see `roomlog --help`"
+    complain(f"there is no command {word.partition('=')[0]!r}; {hint}")
+    return USAGE
