@@ -64,7 +64,7 @@ async def first_position(log: Log) -> int:
 
 
 async def trim(log: Log, before: int) -> None:
-    """Drop the entries below position `before`. Save a snapshot at or past it first.
+    """Drop the entries below position `before`. Alone, that strands the room: see `compaction`.
 
     The entry at `before` stays, so that a reader resuming from it can check its fingerprint.
     """
@@ -76,20 +76,20 @@ async def import_entries(
     room: str,
     entries: Iterable[Entry],
     *,
-    snapshot: tuple[int, bytes] | None = None,
+    base: tuple[int, bytes] | None = None,
 ) -> int:
     """Fill a new or empty room with `entries` as they are, and return the last position.
 
-    They must be consecutive, and may start above 1; `snapshot` is then the position and bytes of
+    They must be consecutive, and may start above 1; `base` is then the position and bytes of
     the snapshot that readers start from. The room can be opened only once all of it is stored.
     `entries` is read lazily, perhaps in another thread.
     """
     url, scheme = _direct(url)
     check_room_name(room)
     if scheme == "memory":
-        return memory.store_at(url).import_entries(room, entries, snapshot)
+        return memory.store_at(url).import_entries(room, entries, base)
     if scheme == "sqlite":
-        return await sqlite_admin.import_entries(sqlite_path(url), room, entries, snapshot)
+        return await sqlite_admin.import_entries(sqlite_path(url), room, entries, base)
     from roomlog.bus import jetstream_admin
 
-    return await jetstream_admin.import_entries(url, room, entries, snapshot)
+    return await jetstream_admin.import_entries(url, room, entries, base)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from typing import Literal
 
 from roomlog.bus.errors import HistoryChanged, NoSuchRoom
 from roomlog.protocol.entry import Entry, message_id
@@ -13,6 +14,10 @@ MAX_BODY_BYTES = 768 * 1024
 MAX_POSITION = 2**40 - 1
 BATCH_ENTRIES = 500
 BATCH_BYTES = 4 * 1024 * 1024
+
+# A room keeps two snapshots: the newest, a cache, and the base, which stands for what was trimmed.
+Slot = Literal["newest", "base"]
+SLOTS: tuple[Slot, ...] = ("newest", "base")
 
 _check_sender = lru_cache(maxsize=4096)(check_agent_name)
 

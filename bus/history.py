@@ -3,8 +3,9 @@
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from typing import NamedTuple
 
-from roomlog.bus.checks import BATCH_ENTRIES
+from roomlog.bus.checks import BATCH_ENTRIES, MAX_POSITION
 from roomlog.bus.errors import LogBroken, Trimmed
 from roomlog.bus.log import Log
 from roomlog.protocol import snapshot
@@ -16,21 +17,63 @@ from roomlog.protocol.verdicts import Judged
 logger = logging.getLogger("roomlog")
 
 
-async def restore(log: Log, at_most: int | None = None) -> tuple[RoomState, Entry | None]:
-    """The state in the log's snapshot and the entry it ends with, or else an empty room.
+class Base(NamedTuple):
+    """Where a compacted room's history starts: the last archived entry, and the state it left."""
 
-    A snapshot that is damaged, foreign or further on than `at_most` is ignored.
-    """
-    data = await log.load_snapshot() if at_most != 0 else None
+    entry: Entry
+    snapshot: bytes
+
+    def state(self) -> RoomState:
+        return snapshot.load(self.snapshot, self.entry)
+
+
+class BaseLost(LogBroken):
+    """A room was trimmed, and nothing says what its state was at that point."""
+
+    def __init__(self, room: str, trimmed: Trimmed) -> None:
+        super().__init__(
+            f"cannot read room {room!r}: {trimmed}, and the snapshot taken there is missing or "
+            f"damaged; rebuild it with `roomlog compact ARCHIVE --room {room}`"
+        )
+
+
+async def _usable(
+    log: Log, data: bytes | None, at_most: int | None = None
+) -> tuple[RoomState, Entry] | None:
     try:
         if data is not None:
             position = snapshot.read_header(data).position
-            if at_most is None or position <= at_most:
+            if position <= (MAX_POSITION if at_most is None else at_most):
                 for last in await log.read(position - 1, 1):
                     return snapshot.load(data, last), last
     except (snapshot.BadSnapshot, Trimmed) as error:
-        logger.info("ignoring the snapshot of room %s: %s", log.room, error)
+        logger.info("ignoring a snapshot of room %s: %s", log.room, error)
+    return None
+
+
+async def restore(log: Log, at_most: int | None = None) -> tuple[RoomState, Entry | None]:
+    """The state in the log's newest snapshot, else in its base, and the entry that it ends with.
+
+    A snapshot that is damaged, foreign or further on than `at_most` is ignored. With none left,
+    the room is empty.
+    """
+    for load in (log.load_snapshot, log.load_base) if at_most != 0 else ():
+        if found := await _usable(log, await load(), at_most):
+            return found
     return RoomState(), None
+
+
+async def start_of(log: Log) -> Base | None:
+    """None for a room that still has its first entry. Raises `BaseLost`."""
+    try:
+        await log.read(0, 1)
+    except Trimmed as trimmed:
+        for _ in range(2):  # a compaction may move the base while it is being read
+            data = await log.load_base()
+            if data is not None and (found := await _usable(log, data)):
+                return Base(found[1], data)
+        raise BaseLost(log.room, trimmed) from None
+    return None
 
 
 async def history(
@@ -38,10 +81,10 @@ async def history(
 ) -> AsyncGenerator[Judged, None]:
     """The entries after position `after` with their verdicts: to the log's end, or for ever.
 
-    Raises `Trimmed` if the entries that those verdicts rest on have been compacted away.
+    Raises `Trimmed` if some were compacted away; asking again after `first - 1` gives the rest.
     """
     state, last = await restore(log, after)
-    batches = log.follow(last) if follow else _stored(log, state.position)
+    batches = log.follow(last) if follow else read_batches(log, state.position)
     try:
         async with aclosing(batches):
             async for batch in batches:
@@ -51,10 +94,19 @@ async def history(
                         yield judged
     except UnsupportedProtocol as error:
         raise LogBroken(str(error)) from None
+    except Trimmed as trimmed:
+        # The log keeps the entry that a snapshot ends with, but that one's verdict is gone.
+        found = await _usable(log, await log.load_base())
+        if found := found or await _usable(log, await log.load_snapshot()):
+            raise Trimmed(found[1].position + 1) from None
+        raise BaseLost(log.room, trimmed) from None
 
 
-async def _stored(log: Log, after: int) -> AsyncGenerator[list[Entry], None]:
-    end = await log.last_position()
+async def read_batches(
+    log: Log, after: int, end: int | None = None
+) -> AsyncGenerator[list[Entry], None]:
+    """The entries after position `after`, up to `end` or else to where the log ends now."""
+    end = await log.last_position() if end is None else end
     while after < end and (batch := await log.read(after, min(end - after, 10 * BATCH_ENTRIES))):
         after = batch[-1].position
         yield batch

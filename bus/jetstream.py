@@ -36,7 +36,6 @@ class JetStreamLog(StoredLog):
         self.room = room
         self.connection = connection
         self.stream = RoomStream(connection, room)
-        self._snapshots = SnapshotStream(self.stream)
         self._prefix = f"roomlog.{room}.".encode()
 
     @classmethod
@@ -193,11 +192,11 @@ class JetStreamLog(StoredLog):
                 f"removed it from stream {self.stream.name}; restore the stream from a backup"
             )
 
-    async def load_snapshot(self) -> bytes | None:
-        return await self._snapshots.load()
+    async def load_slot(self, slot: checks.Slot) -> bytes | None:
+        return await SnapshotStream(self.stream, slot).load()
 
-    async def save_snapshot(self, position: int, snapshot: bytes) -> None:
-        await self._snapshots.save(position, snapshot)
+    async def save_slot(self, slot: checks.Slot, position: int, snapshot: bytes) -> None:
+        await SnapshotStream(self.stream, slot).save(position, snapshot)
 
     async def trim(self, before: int) -> None:
         first, last = await self._check(None)

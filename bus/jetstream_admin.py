@@ -41,7 +41,7 @@ async def delete_room(url: str, room: str) -> None:
 
 
 async def _delete(stream: RoomStream) -> None:
-    for doomed in (stream, SnapshotStream(stream)):
+    for doomed in (stream, *(SnapshotStream(stream, slot) for slot in checks.SLOTS)):
         if await doomed.info():
             await doomed.call("DELETE")
 
@@ -51,7 +51,7 @@ def _is_importing(info: dict[str, Any]) -> bool:
 
 
 async def import_entries(
-    url: str, room: str, entries: Iterable[Entry], snapshot: tuple[int, bytes] | None
+    url: str, room: str, entries: Iterable[Entry], base: tuple[int, bytes] | None
 ) -> int:
     batches = checks.import_batches(entries)
     batch: list[Entry] | None = next(batches)
@@ -62,8 +62,8 @@ async def import_entries(
             while batch:
                 await draft.add(batch)
                 batch = next(batches, None)
-            if snapshot:
-                await SnapshotStream(draft.stream).save(*snapshot)
+            if base:
+                await SnapshotStream(draft.stream, "base").save(*base)
         except Exception:
             with suppress(RoomlogError):  # it then stays marked as interrupted
                 await draft.check_is_ours()

@@ -1,4 +1,4 @@
-"""A room's snapshots, in a stream of their own.
+"""A room's snapshots, in a stream for each slot.
 
 Every save writes chunks and then a manifest under subjects that nobody else uses. All writers rank
 snapshots alike and purge only those below a complete one, so racing writers need no
@@ -19,6 +19,7 @@ from roomlog.bus.nats_connection import API_SECONDS, decode_reply
 
 _CHUNK_BYTES = 512 * 1024
 _NO_ENTRY = "none"
+_FAMILIES = {"newest": "roomlog-snapshots", "base": "roomlog-base"}
 
 
 class _Manifest(msgspec.Struct):
@@ -33,10 +34,10 @@ class _Name(NamedTuple):
 
 
 class SnapshotStream(Stream):
-    def __init__(self, room: RoomStream) -> None:
-        super().__init__(room.connection, f"roomlog-snapshots_{room.room}")
+    def __init__(self, room: RoomStream, slot: checks.Slot = "newest") -> None:
+        super().__init__(room.connection, f"{_FAMILIES[slot]}_{room.room}")
         self._room = room
-        self._prefix = f"roomlog-snapshots.{room.room}"
+        self._prefix = f"{_FAMILIES[slot]}.{room.room}"
 
     def _subject(self, name: _Name, part: str) -> str:
         return ".".join([self._prefix, *map(str, name), part])

@@ -57,6 +57,10 @@ class Log(ABC):
         """Keep `snapshot`, taken at `position`, and drop older ones."""
         return None
 
+    async def load_base(self) -> bytes | None:
+        """The snapshot at which a compacted room was trimmed, unchecked. No later one drops it."""
+        return None
+
     @abstractmethod
     async def close(self) -> None:
         """Free the connection. Closing twice is harmless."""

@@ -21,8 +21,7 @@ def wall_clock() -> int:
 class MemoryRoom:
     entries: list[Entry] = field(default_factory=list)
     first: int = 1
-    snapshot: bytes | None = None
-    snapshot_entry: Entry | None = None
+    snapshots: dict[checks.Slot, tuple[bytes, Entry | None]] = field(default_factory=dict)
     waiters: dict[asyncio.Future[None], None] = field(default_factory=dict)  # an ordered set
 
     @property
@@ -69,7 +68,7 @@ class MemoryStore:
             self.rooms.pop(room).wake()
 
     def import_entries(
-        self, room: str, entries: Iterable[Entry], snapshot: tuple[int, bytes] | None
+        self, room: str, entries: Iterable[Entry], base: tuple[int, bytes] | None
     ) -> int:
         imported = [entry for batch in checks.import_batches(entries) for entry in batch]
         with self.lock:
@@ -77,8 +76,8 @@ class MemoryStore:
             if target.entries:
                 raise checks.room_not_empty(room)
             target.entries, target.first = imported, imported[0].position
-            if snapshot:
-                target.snapshot, target.snapshot_entry = snapshot[1], target.at(snapshot[0])
+            if base:
+                target.snapshots["base"] = base[1], target.at(base[0])
             target.wake()
             return target.last
 
@@ -165,16 +164,16 @@ class MemoryLog(StoredLog):
             finally:
                 contents.waiters.pop(waiter, None)
 
-    async def load_snapshot(self) -> bytes | None:
-        return self._contents().snapshot
+    async def load_slot(self, slot: checks.Slot) -> bytes | None:
+        return self._contents().snapshots.get(slot, (None, None))[0]
 
-    async def save_snapshot(self, position: int, snapshot: bytes) -> None:
+    async def save_slot(self, slot: checks.Slot, position: int, snapshot: bytes) -> None:
         with self.store.lock:
             contents = self._contents()
-            kept, entry = contents.snapshot_entry, contents.at(position)
+            kept, entry = contents.snapshots.get(slot, (None, None))[1], contents.at(position)
             standing = kept is not None and contents.at(kept.position) == kept
             if not (kept and standing and (entry is None or kept.position > position)):
-                contents.snapshot, contents.snapshot_entry = snapshot, entry
+                contents.snapshots[slot] = snapshot, entry
 
     async def trim(self, before: int) -> None:
         with self.store.lock:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from contextlib import aclosing, suppress
 from typing import Self
 
+from roomlog.bus.checks import history_changed
 from roomlog.bus.errors import LogBroken, LogUnreachable, Trimmed
-from roomlog.bus.history import restore
+from roomlog.bus.history import BaseLost, restore
 from roomlog.bus.log import Log
 from roomlog.bus.memory import wall_clock
 from roomlog.bus.snapshots import SNAPSHOT_EVERY, SnapshotWriter
@@ -149,14 +150,13 @@ class Reader:
                 state, last = await restore(self.log)
                 break
             await asyncio.sleep(1)
-        room_id = self.state.settings.room_id
-        if state.position <= self.state.position or (
-            self.last and state.settings.room_id != room_id
+        if last is None:
+            raise BaseLost(self.log.room, trimmed)
+        if self.last and (
+            state.position <= self.state.position
+            or state.settings.room_id != self.state.settings.room_id
         ):
-            raise LogBroken(
-                f"cannot read room {self.log.room!r}: {trimmed}, and it has no usable snapshot; "
-                "import its archive and its export into a new room"
-            )
+            raise history_changed(self.log.room, self.last)
         self.state, self.last = state, last
         for listener in self.listeners:
             listener.on_skip()

@@ -229,11 +229,11 @@ class SqliteLog(StoredLog):
         if self._followers or self._unanswered:
             self._keep_ticking()
 
-    async def load_snapshot(self) -> bytes | None:
-        return await self._aside(SqliteStore.load_snapshot)
+    async def load_slot(self, slot: checks.Slot) -> bytes | None:
+        return await self._aside(lambda store: store.load_snapshot(slot))
 
-    async def save_snapshot(self, position: int, snapshot: bytes) -> None:
-        await self._aside(lambda store: store.save_snapshot(position, snapshot))
+    async def save_slot(self, slot: checks.Slot, position: int, snapshot: bytes) -> None:
+        await self._aside(lambda store: store.save_snapshot(position, snapshot, slot))
 
     async def trim(self, before: int) -> None:
         await self._aside(lambda store: store.trim(before))

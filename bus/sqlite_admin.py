@@ -60,11 +60,11 @@ def _erase(path: str, name: str) -> None:
 
 
 async def import_entries(
-    path: str, room: str, entries: Iterable[Entry], snapshot: tuple[int, bytes] | None
+    path: str, room: str, entries: Iterable[Entry], base: tuple[int, bytes] | None
 ) -> int:
     cancelled = threading.Event()
     try:
-        return await asyncio.to_thread(_import, path, room, entries, snapshot, cancelled)
+        return await asyncio.to_thread(_import, path, room, entries, base, cancelled)
     finally:
         cancelled.set()
 
@@ -73,7 +73,7 @@ def _import(
     path: str,
     room: str,
     entries: Iterable[Entry],
-    snapshot: tuple[int, bytes] | None,
+    base: tuple[int, bytes] | None,
     cancelled: threading.Event,
 ) -> int:
     with suppress(NoSuchRoom), SqliteStore(path, room, create=False) as target:
@@ -89,8 +89,8 @@ def _import(
                     raise LogUnreachable("the import was cancelled")
                 draft.commit_stamped(batch)
                 batch = next(batches, None)
-            if snapshot:
-                draft.save_snapshot(*snapshot)
+            if base:
+                draft.save_snapshot(*base, "base")
             return draft.take_name(room)
         except BaseException as error:
             with suppress(RoomlogError):

@@ -28,8 +28,8 @@ _SCHEMA = (
     """CREATE TABLE entries (
         id INTEGER PRIMARY KEY, sender TEXT NOT NULL, ts INTEGER NOT NULL, body BLOB NOT NULL)""",
     """CREATE TABLE snapshots (
-        id INTEGER PRIMARY KEY AUTOINCREMENT, room INTEGER NOT NULL, position INTEGER NOT NULL,
-        fingerprint TEXT, complete INTEGER NOT NULL)""",
+        id INTEGER PRIMARY KEY AUTOINCREMENT, room INTEGER NOT NULL, slot TEXT NOT NULL,
+        position INTEGER NOT NULL, fingerprint TEXT, complete INTEGER NOT NULL)""",
     "CREATE INDEX snapshots_by_room ON snapshots (room)",
     """CREATE TABLE snapshot_chunks (
         snapshot INTEGER NOT NULL REFERENCES snapshots ON DELETE CASCADE,

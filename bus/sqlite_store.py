@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from roomlog.bus import checks, doorbell
-from roomlog.bus.checks import MAX_POSITION
+from roomlog.bus.checks import MAX_POSITION, Slot
 from roomlog.bus.errors import Trimmed
 from roomlog.bus.sqlite_file import SqliteFile
 from roomlog.protocol.entry import Entry, message_id
@@ -185,16 +185,17 @@ class SqliteStore:
             start += _TRIM_ROWS
             time.sleep(_COURTESY_SECONDS)
 
-    def load_snapshot(self) -> bytes | None:
+    def load_snapshot(self, slot: Slot = "newest") -> bytes | None:
         self.file.check_in_place()
         chunks = self.file.query(
-            "SELECT data FROM rooms, snapshots, snapshot_chunks WHERE name = ?"
+            "SELECT data FROM rooms, snapshots, snapshot_chunks WHERE name = ? AND slot = ?"
             " AND room = rooms.id AND complete AND snapshot = snapshots.id ORDER BY number",
             self.room,
+            slot,
         )
         return b"".join(data for (data,) in chunks) if chunks else None
 
-    def save_snapshot(self, position: int, snapshot: bytes) -> None:
+    def save_snapshot(self, position: int, snapshot: bytes, slot: Slot = "newest") -> None:
         """A chunk a transaction, so that a large snapshot holds up nobody's append for long."""
         chunks = memoryview(snapshot)
         starts = range(0, len(snapshot) or 1, _CHUNK_BYTES)
@@ -203,12 +204,12 @@ class SqliteStore:
         def add_chunk() -> int | None:
             room = self._head()[0] >> 40
             fingerprint = self._fingerprint(position)
-            if self._is_outranked(room, position, fingerprint):
+            if self._is_outranked(room, slot, position, fingerprint):
                 self.file.query("DELETE FROM snapshots WHERE id = ?", draft)
                 return None
             if draft is None:
-                row = (room, position, fingerprint)
-                insert = "INSERT INTO snapshots VALUES (NULL, ?, ?, ?, 0)"
+                row = (room, slot, position, fingerprint)
+                insert = "INSERT INTO snapshots VALUES (NULL, ?, ?, ?, ?, 0)"
                 saved = self.file.execute(insert, row).lastrowid
             elif self.file.query("SELECT 1 FROM snapshots WHERE id = ?", draft):
                 saved = draft
@@ -218,9 +219,9 @@ class SqliteStore:
             self.file.query("INSERT INTO snapshot_chunks VALUES (?, ?, ?)", saved, start, chunk)
             if start == starts[-1]:
                 self.file.query(
-                    "DELETE FROM snapshots WHERE room = ? AND id != ?"
+                    "DELETE FROM snapshots WHERE room = ? AND slot = ? AND id != ?"
                     " AND (complete OR position <= ? OR position > ?)",
-                    *(room, saved, position, self._head()[1]),
+                    *(room, slot, saved, position, self._head()[1]),
                 )
                 self.file.query("UPDATE snapshots SET complete = 1 WHERE id = ?", saved)
             return saved
@@ -235,13 +236,15 @@ class SqliteStore:
     def _fingerprint(self, position: int) -> str | None:
         return next((entry.fingerprint for entry in self._range(position, position)), None)
 
-    def _is_outranked(self, room: int, position: int, fingerprint: str | None) -> bool:
-        kept = "SELECT position, fingerprint FROM snapshots WHERE room = ? AND complete"
+    def _is_outranked(self, room: int, slot: Slot, position: int, fingerprint: str | None) -> bool:
+        kept = (
+            "SELECT position, fingerprint FROM snapshots WHERE room = ? AND slot = ? AND complete"
+        )
         return any(
             (its_position > position or fingerprint is None)
             and its_fingerprint is not None
             and its_fingerprint == self._fingerprint(its_position)
-            for its_position, its_fingerprint in self.file.query(kept, room)
+            for its_position, its_fingerprint in self.file.query(kept, room, slot)
         )
 
     def close(self) -> None:

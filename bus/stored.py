@@ -2,16 +2,12 @@
 
 from abc import abstractmethod
 
+from roomlog.bus.checks import Slot
 from roomlog.bus.log import Log
 
 
 class StoredLog(Log):
-    """A log with direct access to its store, unlike one reached through a gateway.
-
-    `save_snapshot` is as durable as an append. It leaves the stored snapshot in place only if
-    that one is further on and the entry it was taken at is still in the log: so a slow writer
-    cannot displace the snapshot that a trim relies on, and a rolled-back one shadows nothing.
-    """
+    """A log with direct access to its store, unlike one reached through a gateway."""
 
     @abstractmethod
     async def first_position(self) -> int:
@@ -20,3 +16,24 @@ class StoredLog(Log):
     @abstractmethod
     async def trim(self, before: int) -> None:
         """Drop the entries below position `before`, which must exist and is kept."""
+
+    @abstractmethod
+    async def load_slot(self, slot: Slot) -> bytes | None: ...
+
+    @abstractmethod
+    async def save_slot(self, slot: Slot, position: int, snapshot: bytes) -> None:
+        """As durable as an append.
+
+        The slot's snapshot stays only if it is further on and the entry that it was taken at is
+        still in the log: so a slow writer cannot displace the snapshot that a trim relies on, and
+        a rolled-back one shadows nothing.
+        """
+
+    async def load_snapshot(self) -> bytes | None:
+        return await self.load_slot("newest")
+
+    async def save_snapshot(self, position: int, snapshot: bytes) -> None:
+        await self.save_slot("newest", position, snapshot)
+
+    async def load_base(self) -> bytes | None:
+        return await self.load_slot("base")

@@ -102,13 +102,13 @@ async def test_a_live_follower_overtaken_by_a_trim_is_told(log):
 @pytest.mark.parametrize("first", [1, 2, 2500])
 async def test_an_import_keeps_positions_senders_and_times(url, opened, room_name, first):
     entries = history(first, 600)
-    last = await admin.import_entries(url, room_name, iter(entries), snapshot=(first, b"state"))
+    last = await admin.import_entries(url, room_name, iter(entries), base=(first, b"state"))
     log = await opened(url, create=False)
     assert last == await log.last_position() == first + 599
     assert await admin.first_position(log) == first
     assert await read_all(log, first - 1) == entries
     assert await log.read(first - 1, 4) == entries[:4]
-    assert await log.load_snapshot() == b"state"
+    assert await log.load_base() == b"state"
     assert await log.append("new", b"") == last + 1
     async with following(log, entries[0]) as follower:
         *old, new = await follower.reaches(last + 1)

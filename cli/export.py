@@ -1,0 +1,71 @@
+"""`roomlog export` and `roomlog import`: a room as a file, and back."""
+
+import argparse
+import sys
+from itertools import chain
+from typing import cast
+
+from roomlog.bus.connect import open_log
+from roomlog.bus.exports import export, read_export
+from roomlog.bus.history import Base
+from roomlog.cli.common import (
+    DONE,
+    add_json_option,
+    add_room_options,
+    print_json,
+    print_json_line,
+)
+from roomlog.cli.replay import open_export
+from roomlog.protocol.entry import Entry, message_id, position_of
+
+
+def configure_export(parser: argparse.ArgumentParser) -> None:
+    add_room_options(parser, agent=False)
+    parser.add_argument("--after", metavar="ID", help="only the entries after this one")
+    parser.add_argument("--json", action="store_true", help="changes nothing: an export is JSON")
+    parser.epilog = (
+        "A compacted room's export starts with a snapshot of what was trimmed.\n\n"
+        "example:\n  roomlog export --room release > release.jsonl"
+    )
+
+
+async def run_export(args: argparse.Namespace) -> int:
+    after = None if args.after is None else position_of(args.after)
+    async with await open_log(args.url, args.room, create=False) as log:
+        async for lines in export(log, after):
+            for text in lines if sys.stdout.isatty() else [b"\n".join(lines)]:
+                print_json_line(text)
+    return DONE
+
+
+def configure_import(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="an export, or - for standard input")
+    add_room_options(parser, agent=False)
+    add_json_option(parser)
+    parser.epilog = (
+        "Ids, senders, times and verdicts stay the same. The room must be new or empty, and\n"
+        "appears only once all of it is stored.\n\n"
+        "example:\n  roomlog export | roomlog import - --url nats://127.0.0.1:4222"
+    )
+
+
+async def run_import(args: argparse.Namespace) -> int:
+    from roomlog.bus.admin import import_entries
+
+    with open_export(args.file) as (file, name):
+        items = read_export(file, name)
+        first, base = next(items, None), None
+        if first is None:
+            raise ValueError(f"{name} holds no entries")
+        if isinstance(first, Base):
+            first, base = first.entry, (first.entry.position, first.snapshot)
+        entries = chain([first], (cast(Entry, item) for item in items))
+        last = await import_entries(args.url, args.room, entries, base=base)
+    count = last - first.position + 1
+    if args.json:
+        print_json(
+            {"room": args.room, "entries": count, "first": first.id, "last": message_id(last)}
+        )
+    else:
+        print(f"imported {first.id} to {message_id(last)} into room {args.room} ({count:,} in all)")
+    return DONE
