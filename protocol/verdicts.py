@@ -70,7 +70,7 @@ class Event(Struct, omit_defaults=True, gc=False):
     request: str | None = None
     holder: str | None = None
     token: int | None = None
-    lease_seconds: float | None = None
+    lease_seconds: int | float | None = None
     resources: tuple[str, ...] = ()
     epoch: int | None = None
     proposal_id: str | None = None
@@ -87,7 +87,7 @@ class Verdict(Struct, omit_defaults=True, gc=False):
     code: Code
     duplicate: bool = False
     token: int | None = None
-    lease_seconds: float | None = None
+    lease_seconds: int | float | None = None
     holder: str | None = None
     remaining_seconds: int | None = None
     note: str | None = None
