@@ -16,12 +16,13 @@ class TaskPool:
     state: it is rebuilt from the open tasks, and asking it a question changes no answer.
     """
 
-    __slots__ = ("_aside", "_aside_for", "_by_capability", "_groups", "_lanes", "size")
+    __slots__ = ("_aside", "_aside_for", "_branches", "_groups", "_lanes", "size")
 
     def __init__(self) -> None:
         self._lanes: dict[_Lane, Ranked[str]] = {}
         self._groups: dict[_Strings, Ranked[_Lane]] = {}
-        self._by_capability: dict[str, set[_Strings]] = {}  # groups, by their first capability
+        # A tree of the groups: after these capabilities, how many groups need that one next.
+        self._branches: dict[_Strings, dict[str, int]] = {}
         self._aside: dict[int, set[_Lane]] = {}
         self._aside_for: dict[_Lane, int] = {}
         self.size = 0
@@ -62,8 +63,9 @@ class TaskPool:
         fitting: list[_Strings] = [()]
         if capabilities:
             offered = set(capabilities)
-            for capability in offered:
-                fitting += filter(offered.issuperset, self._by_capability.get(capability, ()))
+            for stem in fitting:
+                branches = self._branches.get(stem, ())
+                fitting += [(*stem, name) for name in offered if name in branches]
         best = None
         for needs in fitting:
             while (group := self._groups.get(needs)) is not None:
@@ -84,8 +86,7 @@ class TaskPool:
         group = self._groups.get(needs)
         if group is None:
             group = self._groups[needs] = Ranked()
-            if needs:
-                self._by_capability.setdefault(needs[0], set()).add(needs)
+            self._count_group(needs, 1)
         group.put(lane, self._lanes[lane].heap[0][0])
 
     def _withdraw(self, lane: _Lane) -> None:
@@ -94,7 +95,13 @@ class TaskPool:
         group.discard(lane)
         if not group.heap:
             del self._groups[needs]
-            if needs:
-                self._by_capability[needs[0]].discard(needs)
-                if not self._by_capability[needs[0]]:
-                    del self._by_capability[needs[0]]
+            self._count_group(needs, -1)
+
+    def _count_group(self, needs: _Strings, change: int) -> None:
+        for depth, name in enumerate(needs):
+            branches = self._branches.setdefault(needs[:depth], {})
+            branches[name] = branches.get(name, 0) + change
+            if not branches[name]:
+                del branches[name]
+            if not branches:
+                del self._branches[needs[:depth]]
