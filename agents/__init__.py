@@ -1,0 +1,55 @@
+"""The reference harness: join a room, then lease, work, lead, vote and wait in it.
+
+Names load on first use, so that a short-lived process pays only for what it touches.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from roomlog.agents.attempt import Task as Task
+    from roomlog.agents.barriers import Barrier as Barrier
+    from roomlog.agents.barriers import Passage as Passage
+    from roomlog.agents.decisions import Decision as Decision
+    from roomlog.agents.errors import BarrierAborted as BarrierAborted
+    from roomlog.agents.errors import DecisionFailed as DecisionFailed
+    from roomlog.agents.errors import Deposed as Deposed
+    from roomlog.agents.errors import GiveUp as GiveUp
+    from roomlog.agents.errors import LeaseLost as LeaseLost
+    from roomlog.agents.errors import NotFound as NotFound
+    from roomlog.agents.errors import Park as Park
+    from roomlog.agents.errors import Refused as Refused
+    from roomlog.agents.errors import TaskFailed as TaskFailed
+    from roomlog.agents.errors import UnknownAgentWarning as UnknownAgentWarning
+    from roomlog.agents.inbox import Message as Message
+    from roomlog.agents.joining import join as join
+    from roomlog.agents.leader import Leader as Leader
+    from roomlog.agents.leases import Lease as Lease
+    from roomlog.agents.room import Room as Room
+    from roomlog.agents.speaker import Record as Record
+    from roomlog.agents.tasks import TaskHandle as TaskHandle
+
+_NAMES = {
+    "attempt": ("Task",),
+    "barriers": ("Barrier", "Passage"),
+    "decisions": ("Decision",),
+    "errors": (
+        *("BarrierAborted", "DecisionFailed", "Deposed", "GiveUp", "LeaseLost", "NotFound"),
+        *("Park", "Refused", "TaskFailed", "UnknownAgentWarning"),
+    ),
+    "inbox": ("Message",),
+    "joining": ("join",),
+    "leader": ("Leader",),
+    "leases": ("Lease",),
+    "room": ("Room",),
+    "speaker": ("Record",),
+    "tasks": ("TaskHandle",),
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_MODULES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(__import__(f"{__name__}.{_MODULES[name]}", fromlist=[name]), name)

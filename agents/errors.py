@@ -53,3 +53,7 @@ class BarrierAborted(RoomlogError):
 
 class UnknownAgentWarning(UserWarning):
     """A message names an agent that the room has never heard from: perhaps a misspelling."""
+
+
+class NotFound(RoomlogError, LookupError):
+    """The room knows no such task, proposal or barrier, or has forgotten it."""

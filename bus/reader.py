@@ -63,6 +63,12 @@ class Reader:
         self._waiting: dict[asyncio.Future[None], int] = {}
         self._task: asyncio.Task[None] | None = None
 
+    def listen(self, *listeners: Listener) -> None:
+        self.listeners = [*self.listeners, *listeners]  # a new list: the old may be in use
+
+    def ignore(self, listener: Listener) -> None:
+        self.listeners = [other for other in self.listeners if other is not listener]
+
     async def start(self) -> None:
         self.state, self.last = await restore(self.log)
         restored = self.state.position
@@ -105,7 +111,7 @@ class Reader:
         return self.state.ts + self.now() - self.state.clock
 
     def calibrate(self, sent_at: float) -> None:
-        """The entry just folded was sent at `sent_at` on the loop's clock, and not stamped earlier."""
+        """The entry just folded was sent at `sent_at`, on the loop's clock: its stamp is later."""
         self._offset = min(self._offset, self.state.clock - int(sent_at * SECOND))
 
     def _saw(self, clock: int) -> None:
@@ -121,9 +127,9 @@ class Reader:
                 except Trimmed as trimmed:
                     await self._skip(trimmed)
         except UnsupportedProtocol as error:
-            self._fail(LogBroken(str(error)))
+            self.fail(LogBroken(str(error)))
         except Exception as error:
-            self._fail(error)
+            self.fail(error)
 
     def _fold(self, batch: list[Entry]) -> None:
         state, listeners, snapshots = self.state, self.listeners, self._snapshots
@@ -162,8 +168,13 @@ class Reader:
             listener.on_skip()
         self._advanced()
 
-    def _fail(self, error: Exception) -> None:
+    def fail(self, error: Exception) -> None:
+        """Stop for good, and tell everyone who waits or listens."""
+        if self.error is not None:
+            return
         self.error = error
+        if self._task is not None and self._task is not asyncio.current_task():
+            self._task.cancel()
         for waiter in self._waiting:
             if not waiter.done():
                 waiter.set_result(None)
@@ -171,10 +182,8 @@ class Reader:
             listener.on_failure(error)
 
     async def close(self) -> None:
-        if self.error is None:
-            self._fail(LogUnreachable(f"the reader of room {self.log.room!r} is closed"))
+        self.fail(LogUnreachable(f"room {self.log.room!r} has been left"))
         if self._task is not None:
-            self._task.cancel()
             await asyncio.gather(self._task, return_exceptions=True)
         await self._snapshots.finish()
 

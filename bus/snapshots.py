@@ -19,7 +19,7 @@ logger = logging.getLogger("roomlog")
 def interval(state: RoomState, least: int) -> int:
     """Entries between snapshots. It grows with the state, so their cost an entry does not."""
     parts = (state.tasks, state.leases, state.records, state.decisions, state.barriers)
-    size = sum(map(len, parts)) + len(state.keys.uses)
+    size = sum(len(part) for part in parts) + len(state.keys.uses)
     return least << (2 * size // least).bit_length()
 
 

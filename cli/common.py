@@ -73,7 +73,7 @@ def print_json_line(line: bytes) -> None:
 
 def exit_code_of(error: Exception) -> int | None:
     """None for an error that is a bug in roomlog, which deserves its traceback."""
-    from roomlog.agents.errors import Refused
+    from roomlog.agents.errors import NotFound, Refused
     from roomlog.bus.errors import LogUnreachable, NoSuchRoom, RoomlogError
 
     if isinstance(error, Refused):
@@ -81,6 +81,6 @@ def exit_code_of(error: Exception) -> int | None:
     if isinstance(error, LogUnreachable):
         return UNREACHABLE
     bad_path = FileNotFoundError | IsADirectoryError | NotADirectoryError
-    if isinstance(error, ValueError | NoSuchRoom | bad_path):
+    if isinstance(error, ValueError | NoSuchRoom | NotFound | bad_path):
         return USAGE
     return FAILED if isinstance(error, RoomlogError | OSError) else None

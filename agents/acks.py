@@ -1,0 +1,58 @@
+"""The producer's side of a claim: acks the first, and tells the others to stand down."""
+
+import asyncio
+
+from roomlog.agents.keeper import Keeper
+from roomlog.agents.outbox import Outbox
+from roomlog.bus.reader import Listener, Reader
+from roomlog.protocol.entry import message_id
+from roomlog.protocol.times import SECOND
+from roomlog.protocol.verdicts import Judged, Verdict
+
+
+class Acks(Listener):
+    """Serves the tasks announced under this agent's name, by whichever process.
+
+    While this agent coordinates, it also stands in for producers that are gone or slow.
+    """
+
+    def __init__(self, reader: Reader, outbox: Outbox, keeper: Keeper, agent: str) -> None:
+        self._reader = reader
+        self._outbox = outbox
+        self._keeper = keeper
+        self._agent = agent
+
+    def on_entry(self, judged: Judged) -> None:
+        verdict = judged.verdict
+        if verdict.state == "claimed" and judged.entry.position in self._reader.state.leases:
+            self._consider(judged.entry.position)
+
+    def on_skip(self) -> None:
+        self.review()
+
+    def review(self) -> None:
+        for request, lease in self._reader.state.leases.items():
+            if lease.task_id is not None and lease.token is None:
+                self._consider(request)
+
+    def _consider(self, request: int, overdue: bool = False) -> None:
+        state = self._reader.state
+        lease = state.leases.get(request)
+        if lease is None or lease.task_id is None or lease.token is not None:
+            return
+        task = state.tasks[lease.task_id]
+        ack = {"type": "task.ack", "task_id": task.id, "in_reply_to": message_id(request)}
+        patience = state.settings.patience / SECOND
+        if task.producer == self._agent:
+            self._outbox.tell(ack, patience, self._acked)
+        elif seat := next((h for h in self._keeper.holdings.values() if h.kind == "seat"), None):
+            if overdue or not state.is_live(task.producer, state.clock):
+                fence = {"epoch": seat.epoch, "token": seat.token}
+                self._outbox.tell(ack | fence, patience, self._acked)
+            else:
+                asyncio.get_running_loop().call_later(patience / 3, self._consider, request, True)
+
+    def _acked(self, verdict: Verdict, sent_at: float) -> None:
+        if verdict.ok:
+            patience = self._reader.state.settings.patience / SECOND
+            self._outbox.tell({"type": "task.closed", "task_id": verdict.task_id}, patience)

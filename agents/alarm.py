@@ -1,0 +1,29 @@
+"""A timer that is only ever brought forward. Its callback works out what, if anything, is due."""
+
+import asyncio
+from collections.abc import Callable
+from math import inf
+
+
+class Alarm:
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._when = inf
+
+    def ring_by(self, when: float) -> None:
+        if when < self._when:
+            if self._timer is not None:
+                self._timer.cancel()
+            # A loop may run a timer a hair early, and the callback would find nothing due.
+            self._when, self._timer = when, self._loop.call_at(when + 0.0001, self._ring)
+
+    def _ring(self) -> None:
+        self._when, self._timer = inf, None
+        self._callback()
+
+    def stop(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._when = -inf

@@ -1,0 +1,73 @@
+"""Checking in at a barrier, and waiting for it to release."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from roomlog.agents.errors import BarrierAborted, NotFound
+from roomlog.agents.values import copy_of
+from roomlog.agents.voice import Voice
+from roomlog.protocol import model
+from roomlog.protocol.views import barrier_view
+
+logger = logging.getLogger("roomlog")
+
+
+@dataclass(frozen=True)
+class Passage:
+    """Who checked in, each with its payload, and who was left behind."""
+
+    arrived: dict[str, Any]
+    dropped: tuple[str, ...]
+
+
+class Barrier:
+    def __init__(self, voice: Voice, phase: str) -> None:
+        self._voice = voice
+        self._link = voice.link
+        self.phase = phase
+
+    def _known(self) -> model.Barrier:
+        if (barrier := self._link.state.barriers.get(self.phase)) is None:
+            raise NotFound(f"the room knows no barrier {self.phase}")
+        return barrier
+
+    async def status(self) -> dict[str, Any]:
+        """Who has arrived and who is missing, as `roomlog status --json` shows it."""
+        link = self._link
+        await link.reader.catch_up()
+        view: dict[str, Any] = copy_of(barrier_view(link.state, self._known(), link.reader.now()))
+        return view
+
+    async def checkin(self, payload: Any = None) -> Passage:
+        """Wait for the barrier to open, check in, and wait for it to release.
+
+        Raises `Refused`, with the code `dropped`, if it has released without this agent.
+        """
+        await self._opened()
+        await self._voice.say({"type": "barrier.checkin", "phase": self.phase, "payload": payload})
+        return await self.result()
+
+    async def result(self) -> Passage:
+        """Wait for the release without checking in. An escalated barrier waits for a person."""
+        await self._opened()
+        warned = False
+        while (barrier := self._known()).state in ("open", "escalated"):
+            if barrier.state == "escalated" and not warned:
+                warned = True
+                missing = ", ".join(barrier.missing)
+                logger.warning("barrier %r waits for a person; missing: %s", self.phase, missing)
+            await self._link.watcher.changed()
+        if barrier.state == "aborted":
+            raise BarrierAborted(f"barrier {self.phase} was aborted")
+        return Passage(copy_of(barrier.arrived), barrier.missing)
+
+    async def resolve(
+        self, outcome: Literal["release", "abort"], reason: str | None = None
+    ) -> None:
+        """Release a barrier that has escalated, or abort one at any time."""
+        fields = {"type": "barrier.resolve", "phase": self.phase}
+        await self._voice.say({**fields, "outcome": outcome, "reason": reason})
+
+    async def _opened(self) -> None:
+        await self._link.watcher.until(lambda: self.phase in self._link.state.barriers)

@@ -1,0 +1,83 @@
+"""Voting on a proposal, and waiting for its outcome."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from roomlog.agents.errors import DecisionFailed, NotFound, Refused
+from roomlog.agents.voice import Voice
+from roomlog.protocol import model
+from roomlog.protocol.views import decision_view
+
+
+class Decision:
+    def __init__(self, voice: Voice, proposal_id: str) -> None:
+        self._voice = voice
+        self._link = voice.link
+        self.id = proposal_id
+
+    def _known(self) -> model.Decision:
+        if (decision := self._link.state.decisions.get(self.id)) is None:
+            raise NotFound(f"the room knows no proposal {self.id}")
+        return decision
+
+    async def status(self) -> dict[str, Any]:
+        """The question, its options and the votes, as `roomlog status --json` shows them."""
+        await self._link.reader.catch_up()
+        return decision_view(self._link.state, self._known(), self._link.reader.now())
+
+    async def vote(self, choice: str) -> None:
+        """Casting the same vote again, as a restarted agent may, is harmless."""
+        try:
+            await self._voice.say(
+                {"type": "decision.vote", "proposal_id": self.id, "choice": choice}
+            )
+        except Refused as refusal:
+            if refusal.code != "already_voted" or self._known().votes[self._link.agent] != choice:
+                raise
+
+    async def commit(self) -> str:
+        """Wait for a quorum, make its choice final and return it. For `commit="proposer"`."""
+        if (await self._past("open")).state == "locked":
+            try:
+                await self._voice.say({"type": "decision.commit", "proposal_id": self.id})
+            except Refused as refusal:
+                if refusal.code != "already_decided":
+                    raise
+        return await self.result()
+
+    async def result(self) -> str:
+        """Wait for the committed choice. Raises `DecisionFailed` if time runs out first."""
+        decision = await self._past("open", "locked")
+        if decision.choice is None:
+            raise DecisionFailed(
+                f"proposal {self.id} failed: no choice was committed in time, with "
+                f"{len(decision.votes)} of {len(decision.voters)} votes in"
+            )
+        return decision.choice
+
+    async def _past(self, *states: str) -> model.Decision:
+        if self.id not in self._link.state.decisions:
+            await self._link.reader.catch_up()
+        while (decision := self._known()).state in states:
+            await self._link.watcher.changed()
+        return decision
+
+
+async def awaiting_vote(voice: Voice) -> AsyncGenerator[Decision, None]:
+    link = voice.link
+    offered: dict[str, int] = {}
+    while True:
+        waiting = {
+            decision.id: decision.deadline
+            for decision in link.state.decisions.values()
+            if decision.state == "open"
+            and link.agent in decision.voters
+            and link.agent not in decision.votes
+        }
+        offered = {name: due for name, due in offered.items() if waiting.get(name) == due}
+        fresh = next((name for name in waiting if name not in offered), None)
+        if fresh is None:
+            await link.watcher.changed()
+        else:
+            offered[fresh] = waiting[fresh]
+            yield Decision(voice, fresh)

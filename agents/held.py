@@ -1,0 +1,119 @@
+"""What a lease, a task and the coordinator's seat have in common for their holder."""
+
+import asyncio
+from contextlib import suppress
+from contextvars import ContextVar
+from types import TracebackType
+
+from roomlog.agents.errors import LeaseLost
+from roomlog.agents.keeper import Holding
+from roomlog.agents.link import FAREWELL_SECONDS, Link
+from roomlog.bus.errors import LogUnreachable
+
+# The leases around the running code, outermost first.
+INSIDE: ContextVar[tuple[tuple[Link, Holding], ...]] = ContextVar("roomlog_inside", default=())
+
+
+class Held:
+    """`token` fences outside writes: it is higher than that of every earlier holder."""
+
+    def __init__(self, link: Link, holding: Holding) -> None:
+        self._link = link
+        self._holding = holding
+        self.token = holding.token
+
+    def check(self) -> None:
+        """Raise `LeaseLost` unless this is still held. It does no I/O, and any thread may call it.
+
+        A process can be paused just after any check: only a fence makes a write safe.
+        """
+        holding, now = self._holding, self._link.loop.time()
+        if holding.error is not None:
+            raise type(holding.error)(*holding.error.args)
+        if holding.ended:
+            raise holding.loss("it was given back")
+        if now >= holding.valid_until:
+            raise holding.expiry(now)
+
+    async def lost(self) -> LeaseLost:
+        """Wait until this is no longer held, and return the reason."""
+        holding = self._holding
+        while not holding.ended:
+            await self._link.keeper.changed(holding)
+        return holding.error or holding.loss("it was given back")
+
+
+async def give_back(link: Link, holding: Holding) -> None:
+    """Release, and wait a short while to see it done. Raises if the lease turns out to be lost."""
+    link.keeper.notice_expiry(holding)
+    farewell = link.keeper.let_go(holding, refund=False)
+    if farewell is not None:
+        # If the log is away the lease lapses by itself, and the caller's work is done all the same.
+        with suppress(LogUnreachable):
+            wait = min(FAREWELL_SECONDS, holding.length)
+            verdict = await link.outbox.ask(farewell, wait, persist=True)
+            if not verdict.ok:
+                holding.error = holding.loss(f"it had ended before its release, {verdict.id}")
+    if holding.error is not None:
+        raise holding.error
+
+
+class Interrupt:
+    """Cancels the block that it guards when the holding is lost, and raises `LeaseLost` instead."""
+
+    def __init__(self, link: Link, holding: Holding) -> None:
+        task = asyncio.current_task()
+        assert task is not None, "a lease is held inside a task"
+        self._link, self._holding, self._task = link, holding, task
+        self._active = self._fired = False
+
+    def __enter__(self) -> None:
+        self._active = True
+        self._cancelling = self._task.cancelling()
+        self._outside = INSIDE.get()
+        INSIDE.set((*self._outside, (self._link, self._holding)))
+        self._holding.on_change.append(self._fire)
+
+    def _fire(self) -> None:
+        if not self._active or self._fired or self._holding.error is None:
+            return
+        if asyncio.current_task() is self._task:
+            # Cancelling now would hit the task's next await, which may lie beyond the block.
+            self._link.loop.call_soon(self._fire)
+        else:
+            self._fired = True
+            self._task.cancel()
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._active = False
+        self._holding.on_change.remove(self._fire)
+        INSIDE.set(self._outside)
+        only_ours = self._fired and self._task.uncancel() <= self._cancelling
+        if only_ours and kind is asyncio.CancelledError and self._holding.error is not None:
+            raise self._holding.error from None
+
+
+class Scope:
+    """The `async with` around a lease or the seat: guards the block, then gives back."""
+
+    def __init__(self, link: Link, holding: Holding) -> None:
+        self._link, self._holding = link, holding
+        self._interrupt = Interrupt(link, holding)
+        self._interrupt.__enter__()
+
+    async def leave(self, error: BaseException | None) -> None:
+        if isinstance(error, GeneratorExit):  # a dropped coroutine can no longer wait
+            return
+        try:
+            self._interrupt.__exit__(type(error) if error else None, error, None)
+        finally:
+            try:
+                await give_back(self._link, self._holding)
+            except LeaseLost:
+                if error is None:  # else the block's own error says more
+                    raise

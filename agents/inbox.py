@@ -1,0 +1,132 @@
+"""Delivers applied messages to the agent, in order, once each (rules A4, A6)."""
+
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+from roomlog.agents import threads
+from roomlog.agents.errors import Refused
+from roomlog.agents.link import Link
+from roomlog.agents.voice import Voice
+from roomlog.bus.errors import LogUnreachable
+from roomlog.bus.history import history
+from roomlog.bus.reader import Listener
+from roomlog.protocol.codec import decode_object
+from roomlog.protocol.messages import Application
+from roomlog.protocol.times import format_time
+from roomlog.protocol.verdicts import Judged
+
+_BUFFERED = 10_000
+
+logger = logging.getLogger("roomlog")
+
+
+@dataclass(frozen=True)
+class Message:
+    """`fields` is the whole JSON object that was sent; `message["name"]` reads one of them."""
+
+    id: str
+    sender: str
+    ts: str
+    type: str
+    fields: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.fields[name]
+
+
+class Inbox(Listener):
+    """Buffers what arrives. What does not fit, or came before, is read from the log again."""
+
+    def __init__(self, link: Link, types: Collection[str], after: int) -> None:
+        self._link = link
+        self._types = types
+        self._delivered = after
+        self._buffer: deque[Judged] = deque()
+        self._buffered_after = link.state.position
+
+    def _type_if_wanted(self, judged: Judged) -> str | None:
+        message, verdict, me = judged.message, judged.verdict, self._link.agent
+        if message is None or not verdict.ok or verdict.duplicate:
+            return None
+        if not isinstance(message, Application):
+            tag = str(message.__struct_config__.tag)
+            return tag if tag in self._types else None
+        for_me = me in message.recipients if message.to else judged.entry.sender != me
+        return message.type if for_me and (not self._types or message.type in self._types) else None
+
+    def on_entry(self, judged: Judged) -> None:
+        if self._type_if_wanted(judged) is not None:
+            self._buffer.append(judged)
+            if len(self._buffer) > _BUFFERED:
+                self.on_skip()
+
+    def on_skip(self) -> None:
+        self._buffer.clear()
+        self._buffered_after = self._link.state.position
+
+    async def deliver(self) -> AsyncGenerator[Message, None]:
+        link = self._link
+        self.on_skip()
+        link.reader.listen(self)
+        try:
+            while True:
+                if self._delivered < self._buffered_after:
+                    async with aclosing(self._missed()) as missed:
+                        async for message in missed:
+                            yield message
+                elif self._buffer:
+                    if (delivery := self._take(self._buffer.popleft())) is not None:
+                        yield delivery
+                else:
+                    self._delivered = max(self._delivered, link.state.position)
+                    await link.watcher.changed()
+        finally:
+            link.reader.ignore(self)
+
+    async def _missed(self) -> AsyncGenerator[Message, None]:
+        try:
+            async with aclosing(history(self._link.reader.log, self._delivered)) as past:
+                async for judged in past:
+                    if (message := self._take(judged)) is not None:
+                        yield message
+                    if self._delivered >= self._buffered_after:
+                        return
+        except LogUnreachable:
+            await self._link.watcher.changed()  # the next entry shows that the log is back
+
+    def _take(self, judged: Judged) -> Message | None:
+        entry = judged.entry
+        if entry.position <= self._delivered:
+            return None
+        self._delivered = entry.position
+        if (kind := self._type_if_wanted(judged)) is None:
+            return None
+        ts = format_time(entry.ts)
+        return Message(entry.id, entry.sender, ts, kind, decode_object(entry.body))
+
+
+async def answer(
+    voice: Voice,
+    handlers: Mapping[str, Callable[[Message], Any]],
+    messages: AsyncGenerator[Message, None],
+) -> None:
+    async with aclosing(messages):
+        async for message in messages:
+            try:
+                reply = await threads.call(handlers[message.type], message)
+                if reply is not None:
+                    # One key for the reply, so that twins and restarts answer once between them.
+                    key = f"reply-{message.id}"
+                    envelope = {"in_reply_to": message.id, "idempotency_key": key}
+                    await voice.say({"to": message.sender, **reply, **envelope})
+            except Refused as refusal:
+                if refusal.code not in ("hops_exhausted", "idempotency_conflict"):
+                    logger.warning("the answer to %s was refused: %r", message.id, str(refusal))
+            except Exception:
+                if voice.link.reader.error is not None:
+                    raise
+                logger.exception("could not answer %s", message.id)

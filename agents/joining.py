@@ -1,0 +1,117 @@
+"""Joining a room, and leaving it."""
+
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
+from random import Random
+
+from roomlog.agents.link import Link
+from roomlog.agents.room import Room
+from roomlog.agents.values import as_list, check_seconds
+from roomlog.bus.connect import open_log
+from roomlog.bus.log import Log
+from roomlog.bus.memory import wall_clock
+from roomlog.bus.reader import Reader
+from roomlog.bus.snapshots import SNAPSHOT_EVERY
+from roomlog.protocol.codec import decode, encode
+from roomlog.protocol.names import check_agent_name
+from roomlog.protocol.times import as_seconds, micros
+
+DEFAULT_TIMEOUT_SECONDS = 30.0
+
+logger = logging.getLogger("roomlog")
+
+
+@asynccontextmanager
+async def join(
+    room: str | None = None,
+    agent: str | None = None,
+    url: str | None = None,
+    *,
+    capabilities: Iterable[str] = (),
+    heartbeat_seconds: float | None = None,
+    remember_seconds: float | None = None,
+    timeout_seconds: float | None = DEFAULT_TIMEOUT_SECONDS,
+) -> AsyncIterator[Room]:
+    """Join `room` as `agent`, opening it if it is new. Leaving releases all that the agent holds.
+
+    The first three default to ROOMLOG_ROOM (else `main`), ROOMLOG_AGENT and ROOMLOG_URL (else the
+    embedded log). `heartbeat_seconds` and `remember_seconds` count only for whoever opens the
+    room. `timeout_seconds` is how long one call rides out an outage; None is for ever. Workers,
+    campaigns and waits always do.
+    """
+    room = os.environ.get("ROOMLOG_ROOM") or "main" if room is None else room
+    agent = os.environ.get("ROOMLOG_AGENT") if agent is None else agent
+    if agent is None:
+        raise ValueError("name the agent: pass it to join(), or set ROOMLOG_AGENT")
+    capabilities = as_list(capabilities)
+    # Checked before the log is opened, since opening it makes the room.
+    _settings(agent, capabilities, heartbeat_seconds, remember_seconds, timeout_seconds)
+    async with (
+        await open_log(url, room) as log,
+        join_log(
+            log,
+            agent,
+            capabilities=capabilities,
+            heartbeat_seconds=heartbeat_seconds,
+            remember_seconds=remember_seconds,
+            timeout_seconds=timeout_seconds,
+        ) as joined,
+    ):
+        yield joined
+
+
+@asynccontextmanager
+async def join_log(
+    log: Log,
+    agent: str,
+    *,
+    capabilities: Iterable[str] = (),
+    heartbeat_seconds: float | None = None,
+    remember_seconds: float | None = None,
+    timeout_seconds: float | None = DEFAULT_TIMEOUT_SECONDS,
+    present: bool = True,
+    wall_clock: Callable[[], int] = wall_clock,
+    rng: Random | None = None,
+    snapshot_every: int = SNAPSHOT_EVERY,
+) -> AsyncIterator[Room]:
+    """`join` on an open log, with the clock and chance as arguments, for the simulator and tools.
+
+    Unless `present`, it posts no join, heartbeat, ack or leave.
+    """
+    capabilities = as_list(capabilities)
+    settings = _settings(agent, capabilities, heartbeat_seconds, remember_seconds, timeout_seconds)
+    reader = Reader(log, agent=agent, wall_clock=wall_clock, snapshot_every=snapshot_every)
+    link = Link(reader, agent, capabilities, timeout_seconds, rng or Random())
+    dropped = False
+    try:
+        await link.start(settings, present=present)
+        pinned = link.state.settings
+        for name, kept in (("heartbeat", pinned.heartbeat), ("remember", pinned.remember)):
+            if (asked := settings.get(f"{name}_seconds")) is not None and micros(asked) != kept:
+                text = "room %s was opened with %s_seconds=%s, which stands"
+                logger.warning(text, log.room, name, as_seconds(kept))
+        yield Room(link)
+    except GeneratorExit:
+        dropped = True  # a coroutine that is being thrown away can no longer wait
+        raise
+    finally:
+        if not dropped:
+            await link.close()
+
+
+def _settings(
+    agent: str,
+    capabilities: list[str],
+    heartbeat_seconds: float | None,
+    remember_seconds: float | None,
+    timeout_seconds: float | None,
+) -> dict[str, float]:
+    """Check the arguments, and return those that go into `room.open`."""
+    check_agent_name(agent)
+    decode(encode({"type": "member.join", "capabilities": capabilities}))
+    if timeout_seconds is not None:
+        check_seconds("timeout_seconds", timeout_seconds)
+    given = {"heartbeat_seconds": heartbeat_seconds, "remember_seconds": remember_seconds}
+    return {name: check_seconds(name, value) for name, value in given.items() if value is not None}

@@ -1,0 +1,265 @@
+"""Keeps this process's leases alive, and knows when one has gone (rules A2, A3, A7)."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+from math import inf
+
+from roomlog.agents.alarm import Alarm
+from roomlog.agents.errors import Deposed, LeaseLost
+from roomlog.agents.outbox import Fields, Outbox
+from roomlog.bus.reader import Listener, Reader
+from roomlog.protocol import messages as wire
+from roomlog.protocol.entry import position_of
+from roomlog.protocol.times import SECOND
+from roomlog.protocol.verdicts import Event, Judged, Verdict
+
+# Shares of a lease's length.
+RENEW_AFTER = 1 / 3
+MARGIN = 0.1  # the holder stops this much early, for clock drift and for the time it takes to stop
+_LEAST_USABLE = 0.3
+
+_GRANTING = (wire.LeaseAcquire, wire.TaskClaim, wire.CoordinatorHeartbeat)
+
+logger = logging.getLogger("roomlog")
+
+
+class Holding:
+    """What one request has become: a queue place, a standing claim or a lease.
+
+    Times are on the loop's monotonic clock.
+    """
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.request = ""
+        self.kind = ""
+        self.resources: tuple[str, ...] = ()
+        self.token = self.epoch = 0
+        self.length = 0.0
+        self.confirmed_at = -inf  # when the last message known to have extended it was first sent
+        self.renew_at = self.valid_until = inf
+        self.renewed = False
+        self.usable = False
+        self.ended = False
+        self.finishing = False  # a message of ours is about to end it
+        self.ending = ""  # the event that ended it, if one did
+        self.error: LeaseLost | None = None
+        self.on_change: list[Callable[[], None]] = []
+
+    def stalled_for(self, now: float) -> float:
+        """How long this process has failed to run a renewal that was due; 0 if not for long."""
+        late = now - self.renew_at
+        return late if late > self.length * RENEW_AFTER / 2 else 0
+
+    def loss(self, why: str) -> LeaseLost:
+        return (Deposed if self.kind == "seat" else LeaseLost)(f"lost {self.label}: {why}")
+
+    def expiry(self, now: float) -> LeaseLost:
+        if stall := self.stalled_for(now):
+            return self.loss(
+                f"its {self.length:g} s ran out while renewal was held up for {stall:.1f} s: the "
+                "event loop was blocked, or the process was suspended; run blocking code in a "
+                "plain `def` handler or with asyncio.to_thread"
+            )
+        return self.loss(f"the log confirmed no renewal within its {self.length:g} s")
+
+
+class Keeper(Listener):
+    def __init__(self, reader: Reader, outbox: Outbox, agent: str, session: str) -> None:
+        self._reader = reader
+        self._outbox = outbox
+        self._agent = agent
+        self._session = session
+        self._loop = asyncio.get_running_loop()
+        self._alarm = Alarm(self._tend)
+        self.holdings: dict[str, Holding] = {}
+
+    async def request(self, holding: Holding, fields: Fields, timeout: float | None) -> Verdict:
+        """Ask for a lease. Whatever happens next, the caller must `end` the holding."""
+        fields["session"] = self._session
+        return await self._outbox.ask(fields, timeout, on_verdict=partial(self._bind, holding))
+
+    async def settled(self, holding: Holding) -> bool:
+        """Wait until the holding can be used, or never will be, and say which."""
+        while not (holding.usable or holding.ended):
+            await self.changed(holding)
+        self.notice_expiry(holding)
+        return not holding.ended
+
+    async def changed(self, holding: Holding) -> None:
+        waiter = self._loop.create_future()
+
+        def wake() -> None:
+            if not waiter.done():
+                waiter.set_result(None)
+
+        holding.on_change.append(wake)
+        try:
+            await waiter
+        finally:
+            holding.on_change.remove(wake)
+
+    def notice_expiry(self, holding: Holding) -> None:
+        now = self._loop.time()
+        if holding.usable and not holding.ended and now >= holding.valid_until:
+            refund = not holding.stalled_for(now)
+            self._lose(holding, holding.expiry(now))
+            # Not at once: the margin is the holder's time to stop.
+            farewell = {"type": "lease.release", "token": holding.token, "refund": refund}
+            self._loop.call_at(holding.confirmed_at + holding.length, self._outbox.tell, farewell)
+
+    def end(self, holding: Holding, *, refund: bool = True) -> None:
+        """Stop renewing, and give back in the background whatever is still held."""
+        if (farewell := self.let_go(holding, refund=refund)) is not None:
+            self._outbox.tell(farewell)
+
+    def let_go(self, holding: Holding, *, refund: bool) -> Fields | None:
+        """Stop renewing. Returns the message that gives the holding back, if one is needed."""
+        if holding.ended:
+            return None
+        self._close(holding)
+        if not holding.request:
+            return None
+        if not holding.token:
+            return {"type": "lease.release", "in_reply_to": holding.request, "refund": True}
+        if holding.kind == "seat":
+            return {"type": "coordinator.resign", "epoch": holding.epoch, "token": holding.token}
+        if refund and holding.kind == "task":
+            return {"type": "lease.release", "token": holding.token, "refund": True}
+        return {"type": "lease.release", "token": holding.token}
+
+    def interrupt_all(self) -> list[Fields]:
+        """Tell every holder that the room is being left. Returns the messages that release."""
+        farewells = []
+        for holding in list(self.holdings.values()):
+            holding.error = holding.loss("this agent left the room")
+            farewells.append(self.let_go(holding, refund=not holding.usable))
+        return [farewell for farewell in farewells if farewell is not None]
+
+    def _bind(self, holding: Holding, verdict: Verdict, sent_at: float) -> None:
+        if verdict.ok and not holding.ended:
+            holding.request, holding.confirmed_at = verdict.id, sent_at
+            holding.epoch = verdict.epoch or 0
+            self.holdings[verdict.id] = holding
+            self._refresh(holding)
+
+    def _refresh(self, holding: Holding) -> None:
+        lease = self._reader.state.leases.get(position_of(holding.request))
+        if lease is None:
+            self._lose(holding, holding.loss("it ended among entries that were trimmed unread"))
+            return
+        now, length = self._loop.time(), lease.length / SECOND
+        newly_granted = lease.token is not None and not holding.token
+        if newly_granted or not holding.kind:
+            holding.kind, holding.length, holding.resources = lease.kind, length, lease.resources
+            holding.token, holding.renewed = lease.token or 0, False
+            if holding.token or lease.wait_until is not None:  # a standing claim is not renewed
+                holding.renew_at = max(now, holding.confirmed_at + length * RENEW_AFTER)
+        if holding.token:
+            holding.valid_until = holding.confirmed_at + length * (1 - MARGIN)
+            enough = 0 if holding.renewed else length * _LEAST_USABLE
+            if not holding.usable and holding.valid_until - now > enough:
+                holding.usable = True
+                self._notify(holding)
+        self._alarm.ring_by(self._due(holding))
+
+    def _due(self, holding: Holding) -> float:
+        return min(holding.renew_at, holding.valid_until) if holding.usable else holding.renew_at
+
+    def _tend(self) -> None:
+        for holding in list(self.holdings.values()):
+            self.notice_expiry(holding)
+        now = self._loop.time()
+        together = [each for each in self.holdings.values() if each.token and each.kind != "seat"]
+        if any(holding.renew_at <= now for holding in together):
+            for start in range(0, len(together), wire.MAX_TOKENS):
+                group = together[start : start + wire.MAX_TOKENS]
+                self._renew(group, {"type": "lease.renew", "tokens": [h.token for h in group]})
+        for holding in self.holdings.values():
+            if holding.renew_at <= now and holding.kind == "seat":
+                fence = {"epoch": holding.epoch, "token": holding.token, "session": self._session}
+                self._renew([holding], {"type": "coordinator.heartbeat", **fence})
+            elif holding.renew_at <= now:
+                self._renew([holding], {"type": "lease.renew", "in_reply_to": holding.request})
+        self._alarm.ring_by(min(map(self._due, self.holdings.values()), default=inf))
+
+    def _renew(self, group: list[Holding], fields: Fields) -> None:
+        """Each renewal is a new message, so one that hangs holds up none after it."""
+        now = self._loop.time()
+        for holding in group:
+            holding.renew_at = now + holding.length * RENEW_AFTER
+        shortest = min(holding.length for holding in group)
+        self._outbox.tell(fields, shortest, partial(self._renewed, group))
+
+    def _renewed(self, group: list[Holding], verdict: Verdict, sent_at: float) -> None:
+        leases = self._reader.state.leases
+        for holding in group if verdict.ok else ():
+            # What has gone is told by the event that ended it.
+            if not holding.ended and position_of(holding.request) in leases:
+                self.notice_expiry(holding)
+                if not holding.ended:
+                    holding.confirmed_at, holding.renewed = max(holding.confirmed_at, sent_at), True
+                    self._refresh(holding)
+
+    def on_entry(self, judged: Judged) -> None:
+        verdict, message = judged.verdict, judged.message
+        if self.holdings:
+            for event in verdict.events:
+                if (holding := self.holdings.get(event.request or "")) is not None:
+                    self._on_event(holding, event, judged)
+        if (
+            judged.entry.sender == self._agent
+            and isinstance(message, _GRANTING)
+            and message.session == self._session
+            and verdict.id not in self.holdings
+            and judged.entry.position in self._reader.state.leases
+        ):  # it answers a call that was given up
+            self._outbox.tell({"type": "lease.release", "in_reply_to": verdict.id, "refund": True})
+
+    def _on_event(self, holding: Holding, event: Event, judged: Judged) -> None:
+        if event.type == "lease.granted":
+            if position_of(holding.request) in self._reader.state.leases:
+                self._refresh(holding)
+            return
+        holding.ending = ending = event.type.partition(".")[2]
+        now, sender = self._loop.time(), judged.entry.sender
+        if ending == "released" and holding.finishing:
+            self._close(holding)
+        elif ending == "lapsed":
+            stalled = holding.usable and holding.stalled_for(now)
+            early = holding.loss("it lapsed early; the log's clock may have jumped forward")
+            self._lose(holding, holding.expiry(now) if now >= holding.valid_until else early)
+            if event.token and holding.kind == "task" and not stalled:
+                # The worker was healthy, so the task should not pay an attempt for this.
+                self._outbox.tell({"type": "lease.release", "token": event.token, "refund": True})
+        else:
+            verb = "cancelled" if isinstance(judged.message, wire.TaskCancel) else ending
+            reason = getattr(judged.message, "reason", None)
+            why = f"{verb} by {sender} at {judged.entry.id}" + (f" ({reason})" if reason else "")
+            self._lose(holding, holding.loss(why))
+
+    def _lose(self, holding: Holding, error: LeaseLost) -> None:
+        holding.error = error
+        if holding.usable:
+            logger.warning("%s %r", self._agent, str(error))
+        self._close(holding)
+
+    def _close(self, holding: Holding) -> None:
+        holding.ended = True
+        self.holdings.pop(holding.request, None)
+        self._notify(holding)
+
+    def _notify(self, holding: Holding) -> None:
+        for callback in tuple(holding.on_change):
+            callback()
+
+    def on_skip(self) -> None:
+        for holding in list(self.holdings.values()):
+            self._refresh(holding)
+
+    def on_failure(self, error: Exception) -> None:
+        self._alarm.stop()
+        for holding in list(self.holdings.values()):
+            self._lose(holding, holding.loss(str(error)))

@@ -1,0 +1,113 @@
+"""One agent's connection to one room: the parts under `Room`, started and stopped together."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from random import Random
+
+from roomlog.agents.acks import Acks
+from roomlog.agents.background import Background
+from roomlog.agents.errors import Refused
+from roomlog.agents.keeper import Keeper
+from roomlog.agents.outbox import Fields, Outbox
+from roomlog.agents.presence import Presence
+from roomlog.agents.ticker import Ticker
+from roomlog.agents.watcher import Watcher
+from roomlog.bus.reader import Reader
+from roomlog.protocol.messages import PROTOCOL
+from roomlog.protocol.state import RoomState
+from roomlog.protocol.times import format_time, micros
+from roomlog.protocol.verdicts import Verdict
+
+FAREWELL_SECONDS = 3.0  # after which leases are left to lapse, as after a crash
+
+
+class Link:
+    def __init__(
+        self,
+        reader: Reader,
+        agent: str,
+        capabilities: list[str],
+        timeout: float | None,
+        rng: Random,
+    ) -> None:
+        self.reader = reader
+        self.agent = agent
+        self.timeout = timeout
+        self.rng = rng
+        self.loop = asyncio.get_running_loop()
+        self.session = self.new_id("")
+        self.background = Background(reader.fail)
+        self.outbox = Outbox(reader, agent, self.session, self.background)
+        self.keeper = Keeper(reader, self.outbox, agent, self.session)
+        self.watcher = Watcher()
+        self.presence = Presence(reader, self.outbox, capabilities)
+        self.acks = Acks(reader, self.outbox, self.keeper, agent)
+        self.before_leaving: list[Callable[[], Awaitable[None]]] = []
+        self.leaving = False
+        self._heartbeats = Background(reader.fail)
+        self._present = False
+
+    @property
+    def state(self) -> RoomState:
+        return self.reader.state
+
+    def new_id(self, prefix: str) -> str:
+        return f"{prefix}{self.rng.getrandbits(64):016x}"
+
+    def time_in(self, seconds: float) -> str:
+        """A time on the log's clock, whatever this machine's clock says."""
+        return format_time(self.reader.log_time() + micros(seconds))
+
+    async def say(self, fields: Fields) -> Verdict:
+        verdict = await self.outbox.ask(fields, self.timeout)
+        if not verdict.ok:
+            raise Refused(verdict)
+        return verdict
+
+    async def start(self, settings: Fields, *, present: bool) -> None:
+        reader = self.reader
+        await reader.start()
+        reader.listen(self.outbox, self.keeper, self.watcher)
+        if not self.state.position:  # of several who find the room empty, the first one opens it
+            opening = {"type": "room.open", "protocol": PROTOCOL, "room_id": self.new_id("")}
+            await self.outbox.ask(opening | settings, self.timeout)
+        if present:
+            await self.say(self.presence.message("member.join"))
+            self._present = True
+            self._heartbeats.spawn(self.presence.beat())
+            reader.listen(self.acks)
+            self.acks.review()
+        ticker = Ticker(reader, self._tick, self.background, self.rng)
+        reader.listen(ticker)
+        ticker.on_batch()
+
+    async def _tick(self) -> None:
+        await self.outbox.ask({"type": "room.tick"}, None)
+
+    async def close(self) -> None:
+        if self.leaving:
+            return
+        self.leaving = True
+        try:
+            await self._heartbeats.stop()
+            for stop in tuple(self.before_leaving):
+                await stop()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FAREWELL_SECONDS):
+                    await self._say_farewell()
+        finally:
+            try:
+                await self.reader.close()
+            finally:
+                await self.background.stop()
+
+    async def _say_farewell(self) -> None:
+        farewells = self.keeper.interrupt_all()
+        await asyncio.sleep(0)  # so that holders stop before their leases are given back
+        for farewell in farewells:
+            self.outbox.tell(farewell)
+        await self.outbox.flush()
+        if self._present:
+            self.outbox.tell({"type": "member.leave"})
+            await self.outbox.flush()

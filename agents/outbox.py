@@ -1,0 +1,255 @@
+"""Sends a message until its verdict has been read from the log (rule A5)."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from typing import Any
+
+from roomlog.agents.background import Background
+from roomlog.agents.values import to_json
+from roomlog.bus.errors import LogUnreachable, OutcomeUnknown, RoomlogError
+from roomlog.bus.reader import Listener, Reader
+from roomlog.protocol.codec import decode
+from roomlog.protocol.times import SECOND, format_time
+from roomlog.protocol.verdicts import Judged, Verdict
+
+Fields = dict[str, Any]
+OnVerdict = Callable[[Verdict, float], None]  # also gets the time of the first send
+
+LIFE_SECONDS = 15  # how long a copy that is held up on the way can still take effect
+RESEND_SECONDS = 1.0
+_SWEEP_SECONDS = 0.5
+_NEVER_KEYED = ("task.announce", "room.open")  # a repeat of these does nothing anyway
+# No later copy of a message can be applied once one has been refused like this.
+_FINAL = frozenset(
+    {
+        *("stale_token", "stale_epoch", "already_exists", "already_voted", "already_decided"),
+        *("already_succeeded", "deadline_passed", "dropped", "hops_exhausted", "not_first_claim"),
+    }
+)
+
+logger = logging.getLogger("roomlog")
+
+
+class Request:
+    def __init__(self, fields: Fields, now: float, give_up_at: float) -> None:
+        self.fields = fields
+        self.body = b""
+        self.match: str | bytes = b""  # our own key, or else the body
+        self.dated = False
+        self.first_sent = self.dated_at = now
+        self.resend_at = now + RESEND_SECONDS
+        self.give_up_at = give_up_at
+        self.sending = False
+        self.copies = 0  # sent, perhaps stored, and not yet read back
+        self.refusal: Verdict | None = None  # held back while another copy could still apply
+        self.skipped = False
+        self.trouble: Exception | None = None
+        self.on_verdict: OnVerdict | None = None
+        self.answer: asyncio.Future[Verdict | Exception] | None = None
+
+
+class Outbox(Listener):
+    def __init__(self, reader: Reader, agent: str, session: str, background: Background) -> None:
+        self._reader = reader
+        self._agent = agent
+        self._session = session
+        self._background = background
+        self._loop = asyncio.get_running_loop()
+        self._pending: dict[str | bytes, Request] = {}
+        self._count = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._error: Exception | None = None
+        self._emptied: asyncio.Future[None] | None = None
+        self.heard_at = -inf  # when the last message that reached the log was sent
+        self.troubled_at = -inf  # when a message last had to be sent again
+        self.round_trip = 0.0
+
+    async def ask(
+        self,
+        fields: Fields,
+        timeout: float | None,
+        *,
+        on_verdict: OnVerdict | None = None,
+        persist: bool = False,
+    ) -> Verdict:
+        """The verdict on `fields`. With `persist`, sending goes on if the caller is cancelled.
+
+        `on_verdict` runs as the entry is folded, before anything later in the log.
+        """
+        if self._error is not None:
+            raise self._error
+        request = self._enter(fields, timeout, on_verdict)
+        request.answer = self._loop.create_future()
+        try:
+            await self._send(request, first=True)
+            answer = await request.answer
+        except BaseException:
+            if not persist:
+                self._remove(request)
+            raise
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def tell(
+        self, fields: Fields, timeout: float | None = None, on_verdict: OnVerdict | None = None
+    ) -> None:
+        """Send `fields` in the background."""
+        if self._error is None:
+            self._start(self._enter(fields, timeout, on_verdict), first=True)
+
+    async def flush(self) -> None:
+        """Send now whatever is unanswered, and wait until nothing is."""
+        for request in self._pending.values():
+            if request.resend_at == -inf:
+                self._start(request)
+        if self._pending:
+            self._emptied = self._loop.create_future()
+            await self._emptied
+
+    def _enter(
+        self, fields: Fields, timeout: float | None, on_verdict: OnVerdict | None
+    ) -> Request:
+        now = self._loop.time()
+        request = Request(fields, now, inf if timeout is None else now + timeout)
+        request.on_verdict = on_verdict
+        if "idempotency_key" in fields or fields.get("type") in _NEVER_KEYED:
+            request.body = to_json(fields)
+            while request.body in self._pending:
+                request.body += b" "  # the same message to the rules, but told apart here
+            request.match = request.body
+        else:
+            self._count += 1
+            fields["idempotency_key"] = request.match = f"{self._session}-{self._count:x}"
+            request.dated = "expires_at" not in fields
+            self._write(request)
+        decode(request.body)
+        self._pending[request.match] = request
+        if self._timer is None:
+            self._timer = self._loop.call_later(_SWEEP_SECONDS, self._sweep)
+        return request
+
+    def _write(self, request: Request) -> None:
+        if request.dated:
+            second = self._reader.log_time() // SECOND + 1 + LIFE_SECONDS
+            request.fields["expires_at"] = format_time(second * SECOND)
+        request.body = to_json(request.fields)
+
+    def _start(self, request: Request, *, first: bool = False) -> None:
+        request.sending = True
+        self._background.spawn(self._send(request, first=first))
+
+    async def _send(self, request: Request, *, first: bool) -> None:
+        log, body = self._reader.log, request.body
+        request.sending = True
+        request.copies += 1
+        pause = -inf  # if this is cut short, nobody knows whether it went out
+        try:
+            if first:
+                await log.send(self._agent, body)
+                pause = RESEND_SECONDS
+            else:
+                # Asking for the acknowledgement shows errors that a plain send hides.
+                await log.append(self._agent, body)
+                pause = 5 * RESEND_SECONDS
+        except LogUnreachable as error:
+            request.trouble, pause = error, RESEND_SECONDS
+            if not isinstance(error, OutcomeUnknown) and body is request.body:
+                request.copies -= 1
+        except (RoomlogError, ValueError) as error:
+            if request.answer is None:
+                logger.warning("could not send %s: %s", request.fields.get("type"), error)
+            self._finish(request, error)
+        finally:
+            request.sending = False
+            if request.refusal is None:
+                request.resend_at = self._loop.time() + pause if body is request.body else -inf
+
+    def _sweep(self) -> None:
+        now = self._loop.time()
+        for request in list(self._pending.values()):
+            if request.refusal is not None and request.copies <= 0:
+                self._finish(request, request.refusal)
+            elif now >= request.give_up_at:
+                self._finish(request, self._no_answer(request))
+            elif now >= request.resend_at and not request.sending:
+                self.troubled_at = now
+                request.resend_at = now + RESEND_SECONDS
+                self._start(request)
+        self._timer = self._loop.call_later(_SWEEP_SECONDS, self._sweep) if self._pending else None
+
+    def _no_answer(self, request: Request) -> LogUnreachable:
+        what = request.fields.get("type")
+        cause = f": {request.trouble}" if request.trouble else ""
+        if request.copies > 0:
+            return OutcomeUnknown(
+                f"it is unknown whether {what} was applied: no verdict came{cause}"
+            )
+        return LogUnreachable(f"{what} did not reach the log{cause}")
+
+    def on_entry(self, judged: Judged) -> None:
+        entry, message, verdict = judged.entry, judged.message, judged.verdict
+        if entry.sender != self._agent or message is None or not self._pending:
+            return
+        request = self._pending.get(message.idempotency_key or "") or self._pending.get(entry.body)
+        if request is None:
+            return
+        if entry.body == request.body:
+            request.copies -= 1
+            if isinstance(request.match, str):  # a twin may have sent the same body earlier
+                self._reader.calibrate(request.dated_at)
+        elif not verdict.ok:
+            return  # a copy with an older date
+        if verdict.code == "expired" and request.dated:
+            self._expired(request)
+            return
+        self.heard_at = max(self.heard_at, request.first_sent)
+        self.round_trip += (min(self._loop.time() - request.first_sent, 1) - self.round_trip) / 4
+        if request.on_verdict is not None:
+            request.on_verdict(verdict, request.first_sent)
+        elif not verdict.ok and request.dated and request.copies > 0 and verdict.code not in _FINAL:
+            # A refusal uses up no key, so "refused" is true only once the other copies are spent.
+            request.refusal = verdict
+            request.resend_at = request.dated_at + LIFE_SECONDS + 1
+            return
+        self._finish(request, verdict)
+
+    def _expired(self, request: Request) -> None:
+        if request.skipped:
+            request.copies = 1
+            self._finish(request, self._no_answer(request))
+        elif request.refusal is not None:
+            self._finish(request, request.refusal)
+        else:
+            # The key stays, in case the log's clock steps back and lets an old copy through.
+            request.copies, request.dated_at = 0, self._loop.time()
+            self._write(request)
+            if not request.sending:
+                self._start(request)
+
+    def on_skip(self) -> None:
+        for request in self._pending.values():
+            request.skipped = True  # its verdict may be among the entries that were never read
+
+    def on_failure(self, error: Exception) -> None:
+        self._error = error
+        if self._timer is not None:
+            self._timer.cancel()
+        for request in list(self._pending.values()):
+            unknown = isinstance(error, LogUnreachable) and request.copies > 0
+            self._finish(request, self._no_answer(request) if unknown else error)
+
+    def _finish(self, request: Request, answer: Verdict | Exception) -> None:
+        self._remove(request)
+        if request.answer is not None and not request.answer.done():
+            request.answer.set_result(answer)
+
+    def _remove(self, request: Request) -> None:
+        if self._pending.get(request.match) is request:
+            del self._pending[request.match]
+        if self._emptied is not None and not self._pending:
+            with suppress(asyncio.InvalidStateError):
+                self._emptied.set_result(None)

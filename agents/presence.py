@@ -1,0 +1,42 @@
+"""Says that this agent is here, what it can do and whether it would coordinate."""
+
+import asyncio
+
+from roomlog.agents.outbox import RESEND_SECONDS, Fields, Outbox
+from roomlog.bus.errors import LogUnreachable
+from roomlog.bus.reader import Reader
+from roomlog.protocol.times import SECOND
+
+# Members that carry it take turns at claiming; no task needs it.
+WORKER = "roomlog.worker"
+
+
+class Presence:
+    def __init__(self, reader: Reader, outbox: Outbox, capabilities: list[str]) -> None:
+        self._reader = reader
+        self._outbox = outbox
+        self.capabilities = capabilities
+        self.pools: list[list[str]] = []  # the capabilities of each running worker pool
+        self.campaigns = 0
+
+    def message(self, kind: str = "member.heartbeat") -> Fields:
+        working = [name for pool in self.pools for name in (WORKER, *pool)]
+        capabilities = list(dict.fromkeys([*self.capabilities, *working]))[:64]
+        fields: Fields = {"type": kind, "capabilities": capabilities}
+        if self.campaigns:  # never false here: a twin with this name may be running for the seat
+            fields["candidate"] = True
+        return fields
+
+    async def beat(self) -> None:
+        """Any message proves presence, so this fills only the silences."""
+        loop = asyncio.get_running_loop()
+        while True:
+            heartbeat = self._reader.state.settings.heartbeat / SECOND
+            wait = self._outbox.heard_at + heartbeat * (1 if self.campaigns else 2) - loop.time()
+            if wait > 0.001:
+                await asyncio.sleep(min(wait, heartbeat))
+                continue
+            try:
+                await self._outbox.ask(self.message(), None)
+            except LogUnreachable:
+                await asyncio.sleep(RESEND_SECONDS)

@@ -1,0 +1,151 @@
+"""A room, as one agent in it sees it."""
+
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from roomlog.agents import decisions, inbox, threads
+from roomlog.agents.leader import Campaign
+from roomlog.agents.leases import LeaseRequest
+from roomlog.agents.link import Link
+from roomlog.agents.outbox import Fields
+from roomlog.agents.speaker import Speaker
+from roomlog.agents.values import as_list, check_seconds, copy_of, resource_names
+from roomlog.agents.voice import Voice
+from roomlog.agents.worker import Job, Pool
+from roomlog.protocol.codec import decode, encode
+from roomlog.protocol.entry import message_id, position_of
+from roomlog.protocol.messages import DEFAULT_LEASE_SECONDS, Mode
+from roomlog.protocol.verdicts import Verdict
+from roomlog.protocol.views import room_view
+
+
+class Room(Speaker):
+    """Made by `join`. A method that the room refuses raises `Refused`."""
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(Voice(link))
+        self.name = link.reader.log.room
+        self.agent = link.agent
+
+    @property
+    def last_id(self) -> str:
+        """The id of the last entry that this agent has read."""
+        return message_id(self._link.state.position)
+
+    async def status(self) -> dict[str, Any]:
+        """The whole state, as `roomlog status --json` shows it."""
+        link = self._link
+        await link.reader.catch_up()
+        if (due := link.state.next_deadline) is not None and due <= link.reader.now():
+            await link.say({"type": "room.tick"})
+        view: dict[str, Any] = copy_of(room_view(link.state, link.reader.now()))
+        return view
+
+    def lease(
+        self,
+        *resources: str,
+        mode: Mode = "exclusive",
+        lease_seconds: float = DEFAULT_LEASE_SECONDS,
+        wait_seconds: float = 0,
+        note: str | None = None,
+    ) -> LeaseRequest:
+        """Lease all of `resources` or none, queueing for up to `wait_seconds`.
+
+        `async with` it: the lease renews itself, and if it is lost the block is cancelled and
+        `LeaseLost` is raised. Or await it, and call `release` on the `Lease` yourself.
+        """
+        fields: Fields = {"type": "lease.acquire", "resources": resource_names(resources)}
+        fields["lease_seconds"] = check_seconds("lease_seconds", lease_seconds)
+        if mode != "exclusive":
+            fields["mode"] = mode
+        if note is not None:
+            fields["note"] = note
+        wait_seconds = check_seconds("wait_seconds", wait_seconds, zero=True)
+        return LeaseRequest(self._link, fields, wait_seconds)
+
+    async def work(
+        self,
+        handler: Callable[[Any], Any],
+        *,
+        concurrency: int = 1,
+        capabilities: Iterable[str] | None = None,
+        lease_seconds: float = DEFAULT_LEASE_SECONDS,
+        time_limit_seconds: float | None = 3600,
+        payload_model: Any = None,
+        adopt: bool = False,
+        max_tasks: int | None = None,
+        idle_seconds: float | None = None,
+    ) -> int:
+        """Run `handler(task)` on each task that this agent is granted; return how many it started.
+
+        What the handler returns completes the task, and what it raises fails the attempt. A plain
+        `def` handler runs in a thread. With `adopt`, a result that a former holder sent too late
+        completes the task instead. It runs until it is cancelled, the room is left, `max_tasks`
+        have ended, or there has been no task for `idle_seconds`.
+        """
+        for name, count in (("concurrency", concurrency), ("max_tasks", max_tasks)):
+            if (count is not None or name == "concurrency") and not _is_count(count):
+                raise ValueError(f"{name} is {count!r}; it must be a whole number, 1 or more")
+        check_seconds("lease_seconds", lease_seconds)
+        if time_limit_seconds is not None:
+            check_seconds("time_limit_seconds", time_limit_seconds)
+        if idle_seconds is not None:
+            check_seconds("idle_seconds", idle_seconds, zero=True)
+        if not callable(handler):
+            raise TypeError(f"a handler is a function that takes the task, not {handler!r}")
+        if not threads.is_async(handler):
+            from roomlog.agents.sync import as_async_handler
+
+            handler = as_async_handler(handler)
+        link = self._link
+        offered = link.presence.capabilities if capabilities is None else as_list(capabilities)
+        decode(encode({"type": "task.claim", "capabilities": offered}))
+        limits = (lease_seconds, time_limit_seconds)
+        job = Job(
+            handler, concurrency, offered, *limits, payload_model, adopt, max_tasks, idle_seconds
+        )
+        return await Pool(link, job).run()
+
+    def lead(self) -> Campaign:
+        """`async with room.lead() as leader` waits to be elected, and resigns at the end.
+
+        If the seat is lost the block is cancelled and `Deposed` is raised.
+        """
+        return Campaign(self._link)
+
+    def proposals(self) -> AsyncGenerator[decisions.Decision, None]:
+        """Each open proposal that awaits this agent's vote, from before it joined too."""
+        return decisions.awaiting_vote(self._voice)
+
+    def messages(
+        self, *types: str, after: str | None = None
+    ) -> AsyncGenerator[inbox.Message, None]:
+        """The applied messages of `types` from now on, or since the id `after`.
+
+        With no `types`, every application message. Those are delivered if they are addressed to
+        this agent, or sent by another to everyone.
+        """
+        position = self._link.state.position if after is None else position_of(after)
+        return inbox.Inbox(self._link, types, position).deliver()
+
+    async def handle(
+        self, handlers: Mapping[str, Callable[[inbox.Message], Any]], *, after: str | None = None
+    ) -> None:
+        """Call `handlers[type]` on each message, in order, until cancelled.
+
+        A handler may return the reply, as an object with a `type`. Other types get no reply.
+        """
+        if not handlers:
+            raise ValueError("there are no handlers")
+        await inbox.answer(self._voice, handlers, self.messages(*handlers, after=after))
+
+    async def post(self, message: Mapping[str, Any]) -> Verdict:
+        """Append any message and return its verdict, applied or not. No grant in it is renewed."""
+        verdict = await self._link.outbox.ask(dict(message), self._link.timeout)
+        return replace(verdict, payload=copy_of(verdict.payload))
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and value >= 1

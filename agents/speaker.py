@@ -1,0 +1,188 @@
+"""The writes that a member and a coordinator have in common. A coordinator's are fenced."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from roomlog.agents.barriers import Barrier
+from roomlog.agents.decisions import Decision
+from roomlog.agents.errors import Refused
+from roomlog.agents.held import Held
+from roomlog.agents.outbox import Fields
+from roomlog.agents.tasks import TaskHandle
+from roomlog.agents.values import as_list, check_seconds, copy_of, resource_names
+from roomlog.agents.voice import Voice
+from roomlog.protocol.messages import FAMILIES
+
+
+@dataclass(frozen=True)
+class Record:
+    """A shared value. One that has never been written is None, at version 0."""
+
+    value: Any
+    version: int
+
+
+class Speaker:
+    def __init__(self, voice: Voice) -> None:
+        self._voice = voice
+        self._link = voice.link
+
+    async def announce(
+        self,
+        payload: Any = None,
+        *,
+        task_id: str | None = None,
+        capabilities: Iterable[str] = (),
+        required_steps: Iterable[str] = (),
+        depends_on: Iterable[str | TaskHandle] = (),
+        resources: Iterable[str] = (),
+        max_attempts: int = 3,
+        start_within_seconds: float | None = None,
+        ack: Literal["auto", "producer"] = "auto",
+        in_reply_to: str | None = None,
+    ) -> TaskHandle:
+        """Offer a task. Announcing the same `task_id` and payload again is harmless."""
+        link = self._link
+        task_id = link.new_id("t-") if task_id is None else task_id
+        fields: Fields = {"type": "task.announce", "task_id": task_id, "ack": ack}
+        parents = [depends_on] if isinstance(depends_on, str | TaskHandle) else depends_on
+        lists = {
+            "capabilities": as_list(capabilities),
+            "required_steps": as_list(required_steps),
+            "depends_on": [each.id if isinstance(each, TaskHandle) else each for each in parents],
+            "resources": resource_names(as_list(resources)),
+        }
+        fields.update(item for item in lists.items() if item[1])
+        fields.update(_given(payload=payload, in_reply_to=in_reply_to), max_attempts=max_attempts)
+        if start_within_seconds is not None:
+            seconds = check_seconds("start_within_seconds", start_within_seconds)
+            fields["expires_at"] = link.time_in(seconds)
+        await self._voice.say(fields)
+        return self.task(task_id)
+
+    def task(self, task_id: str) -> TaskHandle:
+        """A task that anyone announced."""
+        return TaskHandle(self._voice, task_id)
+
+    async def send(
+        self,
+        type: str,
+        fields: Mapping[str, Any] | None = None,
+        *,
+        to: str | Iterable[str] | None = None,
+        in_reply_to: str | None = None,
+        max_hops: int | None = None,
+        idempotency_key: str | None = None,
+        fence: Held | None = None,
+    ) -> str:
+        """Send a message of your own `type`, to everyone unless `to` says, and return its id.
+
+        With a lease or task as `fence`, it counts only while that is held.
+        """
+        if type.startswith(FAMILIES):
+            raise ValueError(f"{type!r} is in a family of the protocol's: choose another type")
+        if fields and "type" in fields:
+            raise ValueError("`fields` cannot have a `type` of its own")
+        envelope = _given(
+            to=to if to is None or isinstance(to, str) else list(to),
+            in_reply_to=in_reply_to,
+            max_hops=max_hops,
+            idempotency_key=idempotency_key,
+        )
+        return (await self._behind(fence).say({"type": type, **(fields or {}), **envelope})).id
+
+    async def get(self, key: str, model: Any = None) -> Record:
+        """The newest value, as the pydantic `model` if one is given, and its version."""
+        await self._link.reader.catch_up()
+        record = self._link.state.records.get(key)
+        if record is None:
+            return Record(None, 0)
+        value = None if record.value is None else copy_of(record.value, model)
+        return Record(value, record.version)
+
+    async def put(self, key: str, value: Any, *, version: int, fence: Held | None = None) -> int:
+        """Write `value` if `key` is still at `version` (0 for new), and return its new version."""
+        fields = {"type": "record.put", "key": key, "value": value, "version": version}
+        await self._behind(fence).say(fields)
+        return version + 1
+
+    async def update(self, key: str, change: Callable[[Any], Any]) -> Record:
+        """Write `change(value)`, reading and calling it again whenever another writer is first."""
+        while True:
+            record = await self.get(key)
+            value = copy_of(change(record.value))
+            try:
+                return Record(value, await self.put(key, value, version=record.version))
+            except Refused as refusal:
+                if refusal.code != "version_conflict":
+                    raise
+
+    async def propose(
+        self,
+        question: str,
+        voters: Iterable[str],
+        *,
+        within_seconds: float,
+        options: Iterable[str] = ("yes", "no"),
+        quorum: int | None = None,
+        proposal_id: str | None = None,
+        commit: Literal["auto", "proposer"] = "auto",
+    ) -> Decision:
+        """Put a question to a vote, by majority unless `quorum` says.
+
+        Asking the same voters the same question under the same `proposal_id` rejoins that vote.
+        """
+        link, voters, options = self._link, as_list(voters), as_list(options)
+        proposal_id = link.new_id("p-") if proposal_id is None else proposal_id
+        fields = _given(type="decision.propose", proposal_id=proposal_id, question=question)
+        fields |= _given(voters=voters, options=options, quorum=quorum, commit=commit)
+        fields["expires_at"] = link.time_in(check_seconds("within_seconds", within_seconds))
+        try:
+            await self._voice.say(fields)
+        except Refused as refusal:
+            old = link.state.decisions.get(proposal_id)
+            asked = old and (old.question, set(old.voters), set(old.options), quorum and old.quorum)
+            same = asked == (question, set(voters), set(options), quorum)
+            if refusal.code != "already_exists" or not same:
+                raise
+        return self.decision(proposal_id)
+
+    def decision(self, proposal_id: str) -> Decision:
+        """A proposal that anyone made."""
+        return Decision(self._voice, proposal_id)
+
+    async def open_barrier(
+        self,
+        phase: str,
+        roster: Iterable[str],
+        *,
+        within_seconds: float,
+        quorum: int | None = None,
+    ) -> Barrier:
+        """Wait for all of `roster`. At the deadline a `quorum` goes on, or else a person rules.
+
+        Opening the same phase for the same roster again is harmless.
+        """
+        link, roster = self._link, as_list(roster)
+        fields = _given(type="barrier.open", phase=phase, roster=roster, quorum=quorum)
+        fields["expires_at"] = link.time_in(check_seconds("within_seconds", within_seconds))
+        try:
+            await self._voice.say(fields)
+        except Refused as refusal:
+            old = link.state.barriers.get(phase)
+            opened = old and (set(old.roster), old.quorum if old.fallback == "quorum" else None)
+            if refusal.code != "already_exists" or opened != (set(roster), quorum):
+                raise
+        return self.barrier(phase)
+
+    def barrier(self, phase: str) -> Barrier:
+        """A barrier that anyone has opened, or will."""
+        return Barrier(self._voice, phase)
+
+    def _behind(self, fence: Held | None) -> Voice:
+        return self._voice if fence is None else Voice(self._link, fence._holding)
+
+
+def _given(**fields: Any) -> Fields:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,55 @@
+"""Runs blocking functions off the event loop, so that leases keep renewing."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class _ThreadPerCall(Executor):
+    """A pool would make one blocked handler queue behind another, and hold up the exit."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*args, **kwargs))
+                except Exception as error:
+                    # asyncio cannot carry StopIteration in a future.
+                    stops = isinstance(error, StopIteration)
+                    future.set_exception(RuntimeError(repr(error)) if stops else error)
+                except BaseException as error:  # sys.exit() in a handler fails only its task
+                    future.set_exception(RuntimeError(f"it raised {error!r}"))
+
+        threading.Thread(target=run, name="roomlog-handler", daemon=True).start()
+        return future
+
+
+_EXECUTOR = _ThreadPerCall()
+
+
+def is_async(function: Callable[..., object]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
+        type(function).__call__
+    )
+
+
+def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> asyncio.Future[T]:
+    work = partial(contextvars.copy_context().run, function, *args, **kwargs)
+    return asyncio.get_running_loop().run_in_executor(_EXECUTOR, work)
+
+
+async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a user's function, whether it is `async def`, `def`, or a lambda around either."""
+    if is_async(function):
+        return await function(*args, **kwargs)
+    result = await in_thread(function, *args, **kwargs)
+    return await result if inspect.isawaitable(result) else result

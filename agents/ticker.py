@@ -1,0 +1,60 @@
+"""Posts `room.tick` when a deadline is overdue, staggered so that one serves all (rule A8)."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from random import Random
+
+from roomlog.agents.alarm import Alarm
+from roomlog.agents.background import Background
+from roomlog.bus.errors import RoomlogError
+from roomlog.bus.reader import Listener, Reader
+from roomlog.protocol.times import SECOND
+
+_STAGGER_SECONDS_A_MEMBER = 0.02
+_MAX_STAGGER_SECONDS = 0.4
+_RETRY_SECONDS = 1.0
+
+
+class Ticker(Listener):
+    """`tick` posts one tick and returns once it has been folded."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        tick: Callable[[], Awaitable[object]],
+        background: Background,
+        rng: Random,
+    ) -> None:
+        self._reader = reader
+        self._tick = tick
+        self._background = background
+        self._rng = rng
+        self._loop = asyncio.get_running_loop()
+        self._alarm = Alarm(self.on_batch)
+        self._share = rng.random()
+        self._ticking = False
+
+    def on_batch(self) -> None:
+        state = self._reader.state
+        deadline = state.next_deadline
+        if deadline is None or self._ticking:
+            return
+        spread = min(_STAGGER_SECONDS_A_MEMBER * len(state.members), _MAX_STAGGER_SECONDS)
+        wait = (deadline - self._reader.now()) / SECOND + spread * self._share
+        if wait > 0:
+            self._alarm.ring_by(self._loop.time() + wait)
+        else:
+            self._ticking = True
+            self._background.spawn(self._post())
+
+    async def _post(self) -> None:
+        try:
+            await self._tick()
+        except RoomlogError:
+            await asyncio.sleep(_RETRY_SECONDS)
+        self._ticking, self._share = False, self._rng.random()
+        if self._reader.error is None:
+            self.on_batch()
+
+    def on_failure(self, error: Exception) -> None:
+        self._alarm.stop()

@@ -1,0 +1,93 @@
+"""Which task an idle worker claims and when, so that a new task draws one claim, not forty."""
+
+from collections.abc import Collection
+from hashlib import blake2b
+from math import log2
+
+from roomlog.agents.link import Link
+from roomlog.agents.presence import WORKER
+from roomlog.protocol.model import Task
+from roomlog.protocol.resources import blocker
+from roomlog.protocol.tasks import next_task
+from roomlog.protocol.times import SECOND
+
+_LEAST_STAGGER_SECONDS = 0.04
+_MOST_STAGGER_SECONDS = 0.15
+_SHUNNED = 1000
+
+
+class Turns:
+    """Every worker ranks the live workers alike for each task. Safety rests on none of this."""
+
+    def __init__(self, link: Link, capabilities: Collection[str]) -> None:
+        self._link = link
+        self._capabilities = capabilities
+        self._unfit = 0  # open tasks that were last seen not to fit
+        self._unacked: dict[str, None] = {}
+        self._seen: tuple[str, int] | None = None
+        self._seen_at = 0.0
+        self._rank: int | None = None
+
+    def offer(self) -> tuple[Task | None, int]:
+        """The task to go for, and about how many there are."""
+        state = self._link.state
+        task = next_task(state, self._capabilities)
+        if task is None:
+            self._unfit = state.pool.size
+            return None, 0
+        if task.id in self._unacked:
+            return self._past_unacked(task), 1
+        self._unfit = min(self._unfit, state.pool.size - 1)
+        return task, state.pool.size - self._unfit
+
+    def shun(self, task_id: str) -> None:
+        """Its producer gave no ack, so it must not hold up the tasks behind it."""
+        self._unacked.pop(task_id, None)
+        self._unacked[task_id] = None
+        if len(self._unacked) > _SHUNNED:
+            del self._unacked[next(iter(self._unacked))]
+
+    def _past_unacked(self, oldest: Task) -> Task:
+        state, offered = self._link.state, set(self._capabilities)
+        fitting = {
+            task.id: task
+            for task in state.tasks.values()
+            if task.state == "open"
+            and offered.issuperset(task.capabilities)
+            and blocker(state, task.resources) is None
+        }
+        fresh = (task for task in fitting.values() if task.id not in self._unacked)
+        longest_ago = (fitting[name] for name in self._unacked if name in fitting)
+        return next(fresh, None) or next(longest_ago, oldest)
+
+    def turn(self, task: Task, backlog: int, *, just_freed: bool) -> float:
+        """When to claim, on the loop's clock."""
+        link = self._link
+        if backlog >= len(link.state.members):
+            return 0
+        stagger = 4 * link.outbox.round_trip
+        stagger = min(max(stagger, _LEAST_STAGGER_SECONDS), _MOST_STAGGER_SECONDS)
+        if just_freed and link.reader.now() - task.changed > stagger * SECOND:
+            return 0  # it has been waiting, so the others are busy
+        if self._seen != (task.id, task.changed) or self._rank is None:
+            self._seen, self._seen_at = (task.id, task.changed), link.loop.time()
+            self._rank = self._rank_for(task)
+        # Those ahead may be busy or dead, so the wait grows ever more slowly with the rank.
+        return self._seen_at + stagger * log2(1 + max(0, self._rank + 1 - backlog))
+
+    def _rank_for(self, task: Task) -> int:
+        state, me = self._link.state, self._link.agent
+        needs = {WORKER, *task.capabilities}
+
+        def draw(name: str) -> bytes:
+            return blake2b(
+                f"{task.changed} {task.position} {name}".encode(), digest_size=8
+            ).digest()
+
+        mine = draw(me)
+        return sum(
+            needs.issubset(member.capabilities)
+            and state.is_live(name, state.clock)
+            and draw(name) < mine
+            for name, member in state.members.items()
+        )

@@ -1,0 +1,71 @@
+"""Users' values on their way to the wire and back. pydantic is never imported here."""
+
+import sys
+import unicodedata
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any, get_type_hints
+
+import msgspec
+
+from roomlog.protocol.codec import InvalidMessage
+from roomlog.protocol.messages import MAX_SECONDS
+
+
+def _dump_model(value: object) -> object:
+    dump = getattr(value, "model_dump", None)
+    if dump is None:
+        raise TypeError(f"{type(value).__name__} is neither JSON nor a pydantic model")
+    return dump(mode="json", by_alias=True)
+
+
+_encode = msgspec.json.Encoder(enc_hook=_dump_model).encode
+
+
+def to_json(value: object) -> bytes:
+    try:
+        return _encode(value)
+    except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+        raise InvalidMessage(f"it cannot be written as JSON: {error}") from None
+
+
+def copy_of(value: Any, model: Any = None) -> Any:
+    """`value` as any reader would get it from the log, and safe to change; as `model` if given."""
+    if model is not None:
+        return model.model_validate_json(to_json(value))
+    if value is None or type(value) in (str, int, bool):
+        return value
+    return msgspec.json.decode(to_json(value))
+
+
+def returned_model(function: Callable[..., object]) -> Any:
+    """The pydantic model that `function` is annotated to return, if it is."""
+    if "pydantic" in sys.modules:
+        with suppress(Exception):  # annotations are arbitrary expressions
+            hint = get_type_hints(getattr(function, "func", function)).get("return")
+            if hasattr(hint, "model_validate_json"):
+                return hint
+    return None
+
+
+def check_seconds(name: str, value: float, *, zero: bool = False) -> float:
+    """JSON has no NaN, and a null would mean "the default", so durations are checked here."""
+    number = isinstance(value, int | float) and not isinstance(value, bool)
+    if not number or not (0 if zero else 0.001) <= value <= MAX_SECONDS:
+        least = "0" if zero else "0.001"
+        raise ValueError(f"{name} is {value!r}; it must be from {least} to {MAX_SECONDS} seconds")
+    return value
+
+
+def as_list(names: str | Iterable[str]) -> list[str]:
+    """A lone string is one name, not a row of letters."""
+    return [names] if isinstance(names, str) else list(names)
+
+
+def resource_names(resources: Iterable[str]) -> list[str]:
+    """In one Unicode form. The rules compare bytes, since Unicode tables differ by version."""
+    names = list(resources)
+    for name in names:
+        if not isinstance(name, str):
+            raise ValueError(f"a resource is named by a string, not by {name!r}")
+    return [unicodedata.normalize("NFC", name) for name in names]

@@ -1,0 +1,220 @@
+"""A worker pool: claims tasks, runs a handler on each once it is granted, and reports (rule A1)."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from roomlog.agents.alarm import Alarm
+from roomlog.agents.attempt import Task, describe_error, fit_text
+from roomlog.agents.background import Background
+from roomlog.agents.errors import GiveUp, LeaseLost, Park
+from roomlog.agents.held import Interrupt
+from roomlog.agents.keeper import Holding
+from roomlog.agents.link import Link
+from roomlog.agents.outbox import RESEND_SECONDS, Fields
+from roomlog.agents.turns import Turns
+from roomlog.agents.values import copy_of
+from roomlog.bus.errors import LogUnreachable
+from roomlog.bus.reader import Listener
+from roomlog.protocol.codec import InvalidMessage
+from roomlog.protocol.times import SECOND
+
+_MAX_CLAIMS_IN_FLIGHT = 64
+_OUTRUN = ("no_task", "taken", "not_open", "held", "unknown_task")
+
+logger = logging.getLogger("roomlog")
+
+
+@dataclass(frozen=True)
+class Job:
+    handler: Callable[[Task], Awaitable[Any]]
+    concurrency: int
+    capabilities: list[str]
+    lease_seconds: float
+    time_limit_seconds: float | None
+    payload_model: Any
+    adopt: bool
+    max_tasks: int | None
+    idle_seconds: float | None
+
+
+class Pool(Listener):
+    def __init__(self, link: Link, job: Job) -> None:
+        self._link = link
+        self._job = job
+        self._turns = Turns(link, job.capabilities)
+        self._slots = Background(self._stop_with)
+        self._alarm = Alarm(self.on_batch)
+        self._over: asyncio.Future[Exception | None] = link.loop.create_future()
+        self._busy = 0  # slots in use, from their claim to their last message
+        self._claiming = 0
+        self._window = 1  # claims in flight: it opens while they win, and shuts when one loses
+        self._started = 0
+        self._running = 0
+        self._idle_since = link.loop.time()
+
+    async def run(self) -> int:
+        link = self._link
+        if link.reader.error is not None:
+            raise link.reader.error
+        link.presence.pools.append(self._job.capabilities)
+        link.reader.listen(self)
+        link.before_leaving.append(self._stop)
+        try:
+            link.outbox.tell(link.presence.message(), link.timeout)
+            self.on_batch()
+            if (error := await self._over) is not None:
+                raise error
+        finally:
+            link.reader.ignore(self)
+            link.presence.pools.remove(self._job.capabilities)
+            await self._stop()
+            link.before_leaving.remove(self._stop)
+            if not link.leaving:
+                link.outbox.tell(link.presence.message(), link.timeout)
+        return self._started
+
+    async def _stop(self) -> None:
+        self._stop_with(None)
+        await self._slots.stop()
+
+    def _stop_with(self, error: Exception | None) -> None:
+        self._alarm.stop()
+        if not self._over.done():
+            self._over.set_result(error)
+
+    def on_failure(self, error: Exception) -> None:
+        self._stop_with(error)
+
+    def on_batch(self) -> None:
+        self._claim_more(just_freed=False)
+
+    def _claim_more(self, *, just_freed: bool) -> None:
+        job = self._job
+        free = min(job.concurrency - self._busy, self._window - self._claiming)
+        if job.max_tasks is not None:
+            free = min(free, job.max_tasks - self._started - (self._busy - self._running))
+            if self._started >= job.max_tasks and not self._busy:
+                self._stop_with(None)
+        if free <= 0 or self._over.done():
+            return
+        task, backlog = self._turns.offer()
+        if task is None:
+            self._stop_if_idle()
+        elif backlog > self._claiming:
+            turn = self._turns.turn(task, backlog, just_freed=just_freed)
+            if turn > self._link.loop.time():
+                self._alarm.ring_by(turn)
+                return
+            for _ in range(min(free, backlog - self._claiming)):
+                self._busy += 1
+                self._claiming += 1
+                self._slots.spawn(self._serve(task.id if backlog == 1 else None))
+
+    def _stop_if_idle(self) -> None:
+        if self._job.idle_seconds is not None and not self._busy:
+            until = self._idle_since + self._job.idle_seconds
+            if self._link.loop.time() >= until:
+                self._stop_with(None)
+            self._alarm.ring_by(until)
+
+    async def _serve(self, task_id: str | None) -> None:
+        link, holding, started = self._link, Holding("a task"), False
+        try:
+            if (task_id := await self._claim(holding, task_id)) is not None:
+                started = True
+                self._started += 1
+                self._running += 1
+                await self._attempt(Task(link, holding, link.state.tasks[task_id]), holding)
+                if holding.error is not None and holding.ending in ("", "lapsed"):
+                    # Many leases go at once in an outage; they must not all come back at once.
+                    spread = min(holding.length, link.state.settings.heartbeat / SECOND)
+                    await asyncio.sleep(link.rng.random() * spread)
+        finally:
+            # A worker that stops in mid-task costs it an attempt, as one that crashes does.
+            link.keeper.end(holding, refund=not started)
+            self._busy -= 1
+            if started:
+                self._running -= 1
+                self._idle_since = link.loop.time()
+        self._claim_more(just_freed=started)
+
+    async def _claim(self, holding: Holding, task_id: str | None) -> str | None:
+        link, job = self._link, self._job
+        fields: Fields = {"type": "task.claim", "lease_seconds": job.lease_seconds}
+        fields["capabilities"] = job.capabilities
+        if task_id is not None:
+            fields["task_id"] = task_id
+        try:
+            verdict = await link.keeper.request(holding, fields, None)
+        except LogUnreachable:
+            return None
+        finally:
+            self._claiming -= 1
+        if not verdict.ok or verdict.task_id is None:
+            self._window = 1
+            if verdict.code not in _OUTRUN:  # nothing has changed, so asking again would not help
+                logger.warning("%s cannot claim: %r", link.agent, verdict.detail)
+                await asyncio.sleep(RESEND_SECONDS)
+            return None
+        holding.label = f"task {verdict.task_id}"
+        self._window = min(self._window + 1, _MAX_CLAIMS_IN_FLIGHT)
+        self._claim_more(just_freed=False)
+        if await link.keeper.settled(holding):
+            return verdict.task_id
+        if not holding.token:
+            self._turns.shun(verdict.task_id)
+        return None
+
+    async def _attempt(self, task: Task, holding: Holding) -> None:
+        report = await self._handle(task, holding)
+        if report is None:
+            return
+        holding.finishing = True
+        ask, own = self._link.outbox.ask, {"task_id": task.id, "token": task.token}
+        # Sent even if the lease has gone: the room keeps the result for the next holder.
+        with suppress(LogUnreachable):
+            try:
+                verdict = await ask(report | own, None, persist=True)
+                problem = verdict.detail if verdict.code == "missing_evidence" else None
+            except InvalidMessage as error:
+                problem = fit_text(f"its result cannot be sent: {error}")
+            if problem is not None:
+                await ask({"type": "task.fail", "error": problem} | own, None, persist=True)
+
+    async def _handle(self, task: Task, holding: Holding) -> Fields | None:
+        """The message that ends this attempt; None if its lease ended it."""
+        job = self._job
+        for late in task.late_results if job.adopt else ():
+            done = {name for name, step in task.steps.items() if step.status == "succeeded"}
+            if late.step is None and done.issuperset(task.required_steps):
+                return {"type": "task.complete", "result": late.result}
+        if job.payload_model is not None:
+            try:
+                task.payload = copy_of(task.payload, job.payload_model)
+            except ValueError as error:
+                return {"type": "task.fail", "error": describe_error(error), "retry": False}
+        limit = asyncio.timeout(job.time_limit_seconds)
+        try:
+            with Interrupt(self._link, holding):
+                async with limit:
+                    return {"type": "task.complete", "result": await job.handler(task)}
+        except Park as error:
+            return {"type": "task.fail", "error": fit_text(str(error)), "park": True}
+        except GiveUp as error:
+            return {"type": "task.fail", "error": fit_text(str(error)), "retry": False}
+        except (Exception, asyncio.CancelledError) as error:
+            current = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and current and current.cancelling():
+                raise
+            self._link.keeper.notice_expiry(holding)
+            if holding.ended and isinstance(error, LeaseLost):
+                return None
+            text = describe_error(error)
+            if limit.expired():
+                text = f"it ran past its time limit of {job.time_limit_seconds:g} s"
+            logger.warning("task %r failed: %r", task.id, text, exc_info=not limit.expired())
+            return {"type": "task.fail", "error": text}
