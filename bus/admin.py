@@ -24,7 +24,7 @@ def _direct(url: str | None) -> tuple[str, str]:
     return url, scheme
 
 
-def _stored(log: Log) -> StoredLog:
+def direct_log(log: Log) -> StoredLog:
     if not isinstance(log, StoredLog):
         raise ValueError(_NOT_DIRECT)
     return log
@@ -60,7 +60,7 @@ async def delete_room(url: str | None, room: str) -> None:
 
 async def first_position(log: Log) -> int:
     """The oldest position that has not been trimmed; 1 for an empty log."""
-    return await _stored(log).first_position()
+    return await direct_log(log).first_position()
 
 
 async def trim(log: Log, before: int) -> None:
@@ -68,7 +68,7 @@ async def trim(log: Log, before: int) -> None:
 
     The entry at `before` stays, so that a reader resuming from it can check its fingerprint.
     """
-    await _stored(log).trim(before)
+    await direct_log(log).trim(before)
 
 
 async def import_entries(

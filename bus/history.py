@@ -1,7 +1,7 @@
 """Where a reader starts, and the verdicts of entries that are already in the log."""
 
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import NamedTuple
 
@@ -37,17 +37,27 @@ class BaseLost(LogBroken):
         )
 
 
+class _Usable(NamedTuple):
+    state: RoomState
+    last: Entry
+    data: bytes
+
+
 async def _usable(
-    log: Log, data: bytes | None, at_most: int | None = None
-) -> tuple[RoomState, Entry] | None:
-    try:
-        if data is not None:
+    log: Log, load: Callable[[], Awaitable[bytes | None]], at_most: int = MAX_POSITION
+) -> _Usable | None:
+    tried = None
+    while (data := await load()) is not None and data != tried:
+        try:
             position = snapshot.read_header(data).position
-            if position <= (MAX_POSITION if at_most is None else at_most):
-                for last in await log.read(position - 1, 1):
-                    return snapshot.load(data, last), last
-    except (snapshot.BadSnapshot, Trimmed) as error:
-        logger.info("ignoring a snapshot of room %s: %s", log.room, error)
+            for last in await log.read(position - 1, 1) if position <= at_most else ():
+                return _Usable(snapshot.load(data, last), last, data)
+        except Trimmed:  # a compaction may have replaced it meanwhile
+            tried = data
+            continue
+        except snapshot.BadSnapshot as error:
+            logger.info("ignoring a snapshot of room %s: %s", log.room, error)
+        break
     return None
 
 
@@ -57,10 +67,19 @@ async def restore(log: Log, at_most: int | None = None) -> tuple[RoomState, Entr
     A snapshot that is damaged, foreign or further on than `at_most` is ignored. With none left,
     the room is empty.
     """
-    for load in (log.load_snapshot, log.load_base) if at_most != 0 else ():
-        if found := await _usable(log, await load(), at_most):
-            return found
+    limit = MAX_POSITION if at_most is None else at_most
+    for load in (log.load_snapshot, log.load_base) if limit else ():
+        try:
+            if found := await _usable(log, load, limit):
+                return found.state, found.last
+        except LogBroken as error:  # if the entries are out of reach too, reading them says so
+            logger.info("cannot load a snapshot of room %s: %s", log.room, error)
     return RoomState(), None
+
+
+async def stored_base(log: Log) -> Base | None:
+    found = await _usable(log, log.load_base)
+    return Base(found.last, found.data) if found else None
 
 
 async def start_of(log: Log) -> Base | None:
@@ -68,10 +87,8 @@ async def start_of(log: Log) -> Base | None:
     try:
         await log.read(0, 1)
     except Trimmed as trimmed:
-        for _ in range(2):  # a compaction may move the base while it is being read
-            data = await log.load_base()
-            if data is not None and (found := await _usable(log, data)):
-                return Base(found[1], data)
+        if base := await stored_base(log):
+            return base
         raise BaseLost(log.room, trimmed) from None
     return None
 
@@ -96,9 +113,8 @@ async def history(
         raise LogBroken(str(error)) from None
     except Trimmed as trimmed:
         # The log keeps the entry that a snapshot ends with, but that one's verdict is gone.
-        found = await _usable(log, await log.load_base())
-        if found := found or await _usable(log, await log.load_snapshot()):
-            raise Trimmed(found[1].position + 1) from None
+        if found := await _usable(log, log.load_base) or await _usable(log, log.load_snapshot):
+            raise Trimmed(found.last.position + 1) from None
         raise BaseLost(log.room, trimmed) from None
 
 

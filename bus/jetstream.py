@@ -179,17 +179,18 @@ class JetStreamLog(StoredLog):
         """Raise if `position` can never be read."""
         if position < first:
             raise Trimmed(first)
-        if position < last and await self.stream.entry(position) is None:
+        if position <= last and await self.stream.entry(position) is None:
             if (await self.connection.wire()).clustered:
                 await asyncio.sleep(_CONFIRM_SECONDS)
             first, last = await self._check(None)
             if position < first:
                 raise Trimmed(first)
-            if position >= last or await self.stream.entry(position):
+            if position > last or await self.stream.entry(position):
                 return
             raise LogBroken(
-                f"room {self.room!r} lacks {message_id(position)}: something other than roomlog "
-                f"removed it from stream {self.stream.name}; restore the stream from a backup"
+                f"room {self.room!r} lacks {message_id(position)}: a client removed it from stream "
+                f"{self.stream.name}, or a server before 2.10 did at the account's storage limit; "
+                "restore a backup, or import what `roomlog export` can still read into a new room"
             )
 
     async def load_slot(self, slot: checks.Slot) -> bytes | None:

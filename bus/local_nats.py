@@ -1,5 +1,6 @@
 """Runs a nats-server, or a cluster of them, on loopback with settings that keep history."""
 
+import fcntl
 import json
 import os
 import re
@@ -106,6 +107,22 @@ class NatsServer:
         if self.running:
             return self
         self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / "server.lock").open("ab") as lock:
+            # Two servers would ruin one store. The server inherits the lock, and holds it for life.
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise LogUnreachable(f"a nats-server is already using {self.folder}") from None
+            offset = self._spawn(lock.fileno())
+        try:
+            self._wait_until_ready(offset)
+        except BaseException:
+            self.kill()
+            raise
+        return self
+
+    def _spawn(self, lock: int) -> int:
+        """Returns where this run's output starts."""
         sync = ", sync_interval: always" if self.syncs_every_write else ""
         store = json.dumps(str(self.store), ensure_ascii=False)
         settings = self.folder / "server.conf"
@@ -121,13 +138,9 @@ class NatsServer:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
+                pass_fds=[lock],
             )
-        try:
-            self._wait_until_ready(offset)
-        except BaseException:
-            self.kill()
-            raise
-        return self
+        return offset
 
     def _wait_until_ready(self, offset: int) -> None:
         # Its own output says so: a connection might reach some other server on the port.

@@ -57,12 +57,13 @@ def decode_reply(wire: Wire, reply: Reply) -> dict[str, Any]:
 
 
 class NatsConnection:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, only: str | None = None) -> None:
         self.options = parse_nats_url(url)
-        self.where = ",".join(self.options.servers)
+        servers = (only,) if only else self.options.servers
+        self.where = ",".join(servers)
         self.current: Wire | None = None
         self._closed = False
-        self._servers = random.sample(self.options.servers, len(self.options.servers))
+        self._servers = random.sample(servers, len(servers))
         self._dialling: asyncio.Task[Wire | RoomlogError] | None = None
         self._failed = False
 

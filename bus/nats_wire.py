@@ -36,6 +36,13 @@ class _Handshake(Client):
 
     async def _flusher(self) -> None: ...
 
+    # From a credentials file saved on Windows, nats-py would keep the carriage returns.
+    def _read_creds_user_nkey(self, creds: Any) -> bytearray:
+        return super()._read_creds_user_nkey(creds).strip()
+
+    def _read_creds_user_jwt(self, creds: Any) -> bytearray:
+        return bytearray(super()._read_creds_user_jwt(creds).strip())
+
 
 async def dial(server: str, options: dict[str, Any]) -> "Wire":
     """Raises what nats-py met: `OSError`, `TimeoutError` or one of its own errors."""
@@ -155,6 +162,8 @@ class Wire(asyncio.Protocol):
         """Raises `OutcomeUnknown` if no answer comes, and `LogBroken` if permission is denied."""
         if self.closed:
             raise self._no_answer(self._cause)
+        if deaf := self.denied.get(self.inbox + b".*"):
+            raise LogBroken(*deaf.args)
         reply = b"%b.%d" % (self.inbox, next(self._numbers))
         self.publish(subject, body, reply, head)
         answer: asyncio.Future[Reply] = self._loop.create_future()

@@ -1,10 +1,12 @@
 """One connection to a file of rooms: its format, its locks and what its errors mean."""
 
 import errno
+import fcntl
 import os
 import sqlite3
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from roomlog.bus.errors import (
@@ -51,7 +53,8 @@ class SqliteFile:
         if not create and not os.path.exists(path):
             raise NoSuchRoom(f"there is no log at {path}")
         try:
-            os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
+            if not os.path.exists(path):
+                _create_file(path)
             self.db = sqlite3.connect(
                 path, timeout=0, isolation_level=None, check_same_thread=False
             )
@@ -186,6 +189,25 @@ class SqliteFile:
 
     def close(self) -> None:
         self.db.close()
+
+
+def _create_file(path: str) -> None:
+    """Users of a deleted file may still hold its side files, which would corrupt the new one."""
+    folder = os.path.dirname(path) or "."
+    os.makedirs(folder, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not os.path.exists(path):
+            for suffix in ("-wal", "-shm"):
+                with suppress(FileNotFoundError):
+                    os.unlink(path + suffix)
+            # Closing a descriptor drops the process's locks on its file, and another thread may
+            # be about to take some. So it is closed before the file has its name.
+            os.close(os.open(path + "-new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666))
+            os.rename(path + "-new", path)
+    finally:
+        os.close(lock)
 
 
 def _code(error: sqlite3.Error) -> int:

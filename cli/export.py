@@ -58,7 +58,8 @@ async def run_import(args: argparse.Namespace) -> int:
         if first is None:
             raise ValueError(f"{name} holds no entries")
         if isinstance(first, Base):
-            first, base = first.entry, (first.entry.position, first.snapshot)
+            base = first.entry.position, first.snapshot
+            first = first.entry
         entries = chain([first], (cast(Entry, item) for item in items))
         last = await import_entries(args.url, args.room, entries, base=base)
     count = last - first.position + 1

@@ -122,8 +122,9 @@ async def test_a_follower_replaces_a_consumer_that_is_deleted(log):
         assert len(await follower.reaches(2)) == 2
 
 
-async def test_a_hole_made_by_an_outsider_is_reported(log):
-    for sender in "abc":
+@pytest.mark.parametrize("senders", ["abc", "ab"])
+async def test_a_hole_made_by_an_outsider_is_reported(log, senders):
+    for sender in senders:
         await log.append(sender, b"")
     await log.stream.call("PURGE", {"filter": f"roomlog.{log.room}.b"})
     async with following(log) as follower:
@@ -178,7 +179,12 @@ async def test_a_servers_own_limits_are_reported_and_keep_the_connection(tmp_pat
             for _ in range(9):
                 last = await log.append("a", b"x" * 60_000)
         assert not isinstance(caught.value, OutcomeUnknown)
-        assert len(await read_all(log)) == last
+        assert len(await log.read(0, 99)) == last
+        if server.version >= (2, 10):
+            assert await log.append("a", b"small") == last + 1
+        else:  # it stores the entry, perhaps delivers it, and only then takes it back
+            with pytest.raises(LogBroken, match=f"lacks msg_{last + 1}.*storage limit"):
+                await log.read(last, 1)
         assert log.connection.current is wire
 
 

@@ -43,13 +43,13 @@ async def test_creating_importing_and_trimming_on_three_replicas(nats_cluster, o
     assert sorted(positions) == list(range(1, 11))
 
     entries = [Entry(p, "a", p, b"x") for p in range(700, 1400)]
-    await admin.import_entries(url, "copy", entries, snapshot=(700, b"state"))
+    await admin.import_entries(url, "copy", entries, base=(700, b"state"))
     copy = await opened(nats_cluster.servers[0].url, "copy")
     assert await read_all(copy, 699) == entries
     await admin.trim(copy, 1000)
     assert await read_all(copy, 999) == entries[300:]
     assert await copy.append("a", b"") == 1400
-    for stream in (logs[0].stream, copy.stream, SnapshotStream(copy.stream)):
+    for stream in (logs[0].stream, copy.stream, SnapshotStream(copy.stream, "base")):
         assert (await stream.info())["config"]["num_replicas"] == 3
     await admin.delete_room(url, "copy")
     assert await admin.list_rooms(url) == [logs[0].room]

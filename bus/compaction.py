@@ -1,0 +1,185 @@
+"""Archives a room's old entries to a file, and then trims them from the log.
+
+Three steps, each durable before the next: the archive, the base snapshot, the trim. The archive is
+only ever extended, and what it already holds is compared with the log, so a run that is killed or
+repeated loses nothing and the next one carries on.
+"""
+
+import asyncio
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO, NamedTuple
+
+from roomlog.bus import checks
+from roomlog.bus.admin import direct_log
+from roomlog.bus.errors import LogBroken, RoomlogError
+from roomlog.bus.exports import base_line, read_export
+from roomlog.bus.history import Base, BaseLost, read_batches, start_of, stored_base
+from roomlog.bus.log import Log
+from roomlog.bus.stored import StoredLog
+from roomlog.protocol import snapshot
+from roomlog.protocol.entry import Entry, message_id
+from roomlog.protocol.rules import judge
+from roomlog.protocol.stamped import stamp
+from roomlog.protocol.state import RoomState
+
+KEEP_ENTRIES = 10_000
+
+
+class Compacted(NamedTuple):
+    archived: int  # entries that this run took out of the room's history
+    base: int  # the last position that is archived; 0 if none is
+    last: int
+
+
+async def compact(log: Log, path: str, keep: int = KEEP_ENTRIES) -> Compacted:
+    """Archive all but the newest `keep` entries. The room stays in use meanwhile.
+
+    `path` is a new file, or the archive of this room's previous compaction. If that holds more
+    than `keep` asks for, from a run that was cut short, all that it holds is trimmed.
+    """
+    if keep < 0:
+        raise ValueError(f"cannot keep {keep} entries: give 0 or more")
+    stored = direct_log(log)
+    last = await log.last_position()
+    if not os.path.exists(path):
+        base = await start_of(log)
+        start = base.entry.position if base else 0
+        if last - keep <= max(start, 1):
+            return await _trim(stored, Compacted(0, start, last))
+    with _Archive.locked(path, log.room) as archive:
+        try:
+            base = await start_of(log)
+        except BaseLost:
+            base = await _rebuild_base(stored, archive)
+        await asyncio.to_thread(archive.seek_past, base)
+        state = base.state() if base else RoomState()
+        start = state.position
+        first, newest = await _archive(log, archive, state, last - keep)
+        archive.sync()
+        if first and newest:
+            if await log.read(first.position - 1, 1) != [first]:
+                raise checks.history_changed(log.room, first)
+            await _save_base(stored, Base(newest, snapshot.dump(state, newest)))
+        return await _trim(stored, Compacted(state.position - start, state.position, last))
+
+
+async def _archive(
+    log: Log, archive: "_Archive", state: RoomState, target: int
+) -> tuple[Entry | None, Entry | None]:
+    """Write and fold entries up to `target`. Returns the first and the last of them."""
+    first = newest = None
+    async for batch in read_batches(log, state.position):
+        for entry in batch:
+            if entry.position > target and not archive.unchecked:
+                return first, newest
+            archive.add(stamp(entry))
+            judge(state, entry)
+            first, newest = first or entry, entry
+    if archive.unchecked:
+        raise archive.foreign("it goes on past the end of the log")
+    return first, newest
+
+
+async def _save_base(log: StoredLog, base: Base) -> None:
+    await log.save_slot("base", base.entry.position, base.snapshot)
+    kept = await stored_base(log)
+    if kept is None or kept.entry.position < base.entry.position:
+        raise LogBroken(f"room {log.room!r} did not keep its base snapshot, so nothing was trimmed")
+
+
+async def _trim(log: StoredLog, outcome: Compacted) -> Compacted:
+    if outcome.base:
+        await log.trim(outcome.base)
+    return outcome
+
+
+async def _rebuild_base(log: StoredLog, archive: "_Archive") -> Base:
+    state, last = await asyncio.to_thread(archive.replay)
+    first = await log.first_position()
+    if last is None or last.position < first:
+        raise archive.foreign(f"it does not reach {message_id(first)}, where the log starts")
+    found = await log.read(last.position - 1, 1)
+    if not found or stamp(found[0]) != stamp(last):
+        raise archive.foreign(f"its {last.id} is not the log's")
+    base = Base(found[0], snapshot.dump(state, found[0]))
+    await _save_base(log, base)
+    return base
+
+
+class _Archive:
+    def __init__(self, file: BinaryIO, path: str, room: str) -> None:
+        self._file, self._path, self._room = file, path, room
+        self.unchecked = 0  # bytes between the file's cursor and where it ended when it was opened
+
+    @classmethod
+    @contextmanager
+    def locked(cls, path: str, room: str) -> Iterator["_Archive"]:
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise ValueError(f"{path} is not a regular file, so it cannot keep an archive")
+        with open(path, "a+b") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RoomlogError(f"another compaction is writing {path}") from None
+            yield cls(file, path, room)
+
+    def foreign(self, why: str) -> ValueError:
+        return ValueError(
+            f"{self._path} is not the latest archive of room {self._room!r}: {why}; "
+            "name that archive, or a new file"
+        )
+
+    def _items(self) -> Iterator[Base | Entry]:
+        self._file.seek(0)
+        whole_lines = (line for line in self._file if line.endswith(b"\n"))
+        return read_export(whole_lines, self._path)
+
+    def replay(self) -> tuple[RoomState, Entry | None]:
+        state, last = RoomState(), None
+        for item in self._items():
+            if isinstance(item, Base):
+                state, last = item.state(), item.entry
+            else:
+                last = judge(state, item).entry
+        return state, last
+
+    def seek_past(self, base: Base | None) -> None:
+        """Go to where the entry after `base` belongs. A new file gets the base itself first."""
+        size = self._file.seek(0, os.SEEK_END)
+        opening = base_line(base) + b"\n" if base else b""
+        self._file.seek(0)
+        if base is None or opening.startswith(self._file.read(len(opening))):
+            self._file.seek(0)
+            self.unchecked = size
+            self._put(opening)
+            return
+        for item in self._items():
+            entry = item.entry if isinstance(item, Base) else item
+            if entry.position == base.entry.position and stamp(entry) == stamp(base.entry):
+                self.unchecked = size - self._file.tell()
+                return
+        raise self.foreign(f"it lacks {base.entry.id}, the last entry that was archived")
+
+    def add(self, line: bytes) -> None:
+        self._put(line + b"\n")
+
+    def _put(self, data: bytes) -> None:
+        if self.unchecked:
+            there = self._file.read(min(len(data), self.unchecked))
+            if not data.startswith(there):
+                raise self.foreign("it holds something else")
+            self.unchecked -= len(there)
+            data = data[len(there) :]
+        self._file.write(data)
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        folder = os.open(os.path.dirname(os.path.realpath(self._path)), os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,0 +1,93 @@
+"""Checks a log's set-up. It appends to no room, and creates none."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from roomlog.bus import admin
+from roomlog.bus.connect import open_log
+from roomlog.bus.errors import LogBroken, NoSuchRoom, Trimmed
+from roomlog.bus.findings import SKEW_WARNING, Finding
+from roomlog.bus.history import history, start_of
+from roomlog.bus.log import Log
+from roomlog.bus.memory import wall_clock
+from roomlog.bus.urls import redact_url, scheme_of, sqlite_path
+from roomlog.protocol.times import SECOND
+
+
+async def examine(url: str, room: str | None, *, mend: bool = False) -> AsyncIterator[Finding]:
+    """Findings on the log and on `room`, or on all its rooms. Raises `LogUnreachable`.
+
+    `mend` first puts right those settings of NATS streams that can be changed in place.
+    """
+    scheme = scheme_of(url)
+    try:
+        if scheme == "sqlite":
+            from roomlog.bus.sqlite_doctor import examine_file
+
+            for finding in await asyncio.to_thread(examine_file, sqlite_path(url)):
+                yield finding
+        elif scheme in ("nats", "tls"):
+            from roomlog.bus.jetstream_doctor import examine_nats
+
+            async for finding in examine_nats(url, room, mend):
+                yield finding
+        elif scheme == "memory":
+            detail = "a memory log is seen by one process and ends with it"
+            yield Finding("warning", "storage", detail, "use a sqlite: or nats: URL")
+        else:
+            yield await _examine_gateway(url, room or "main")
+            return
+        rooms = [room] if room else await admin.list_rooms(url)
+    except LogBroken as error:
+        yield _broken("access", error)
+        return
+    findings = [found for name in rooms if (found := await _examine_room(url, name))]
+    for finding in findings:
+        yield finding
+    if not findings:
+        count = {0: "there is no room yet", 1: "1 room opens"}.get(len(rooms))
+        yield Finding("ok", "rooms", count or f"{len(rooms):,} rooms open")
+
+
+def _broken(check: str, error: Exception) -> Finding:
+    """These errors say how to mend themselves."""
+    return Finding("problem", check, str(error))
+
+
+async def _examine_gateway(url: str, room: str) -> Finding:
+    try:
+        await (await open_log(url, room, create=False)).close()
+    except NoSuchRoom:
+        room += ", once it exists"
+    detail = f"the gateway at {redact_url(url)} serves room {room}; its own log is not checked"
+    return Finding("ok", "reachable", detail)
+
+
+async def _examine_room(url: str, room: str) -> Finding | None:
+    try:
+        async with await open_log(url, room, create=False) as log:
+            return await _examine_entries(log)
+    except NoSuchRoom as error:
+        return Finding("warning", "rooms", str(error), "check the name with `roomlog rooms`")
+    except (LogBroken, ValueError) as error:
+        return _broken("rooms", error)
+    except Trimmed as error:
+        detail = f"room {room} was being compacted: {error}"
+        return Finding("warning", "rooms", detail, "run this again")
+
+
+async def _examine_entries(log: Log) -> Finding | None:
+    await start_of(log)
+    last = await log.last_position()
+    async for _ in history(log, last):  # reads what a joiner would
+        pass
+    for entry in await log.read(last - 1, 1) if last else ():
+        if (ahead := entry.ts - wall_clock()) >= SKEW_WARNING:
+            return Finding(
+                "warning",
+                "clock",
+                f"the last entry of room {log.room} is dated {ahead / SECOND:,.0f} s from now: "
+                "the log's clock is or was ahead of this machine's",
+                "run NTP or chrony on every server and agent machine",
+            )
+    return None

@@ -1,0 +1,232 @@
+"""What can go wrong with the NATS servers and streams behind a log."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from ipaddress import ip_address
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from roomlog.bus import checks
+from roomlog.bus.errors import LogBroken, LogUnreachable
+from roomlog.bus.findings import Finding, size, skew_finding
+from roomlog.bus.jetstream_admin import list_rooms
+from roomlog.bus.jetstream_snapshots import SnapshotStream
+from roomlog.bus.jetstream_stream import RoomStream, Stream
+from roomlog.bus.memory import wall_clock
+from roomlog.bus.nats_connection import ApiError, NatsConnection
+from roomlog.protocol.times import parse_time
+
+_CLOCK_SECONDS = 3.0
+_MEND = "run `roomlog doctor --mend`"
+_MOVE = "export the room, delete it and import it again"
+# A stream setting, the value that is safe, and what any other does. These change in place.
+_SAFE: dict[str, tuple[Any, str]] = {
+    "max_age": (0, "drops old entries"),
+    "max_msgs": (-1, "drops or refuses entries"),
+    "max_bytes": (-1, "drops or refuses entries"),
+    "max_msgs_per_subject": (-1, "drops an agent's old entries"),
+    "max_msg_size": (-1, "refuses large entries"),
+    "deny_delete": (True, "lets any client delete single entries"),
+    "allow_rollup_hdrs": (False, "lets any publisher erase the history"),
+    "allow_direct": (False, "lets a replica that is behind answer reads"),
+    "no_ack": (False, "leaves appends unanswered"),
+}
+# These are fixed when a stream is made, or cannot be undone.
+_FIXED: dict[str, tuple[Any, str]] = {
+    "storage": ("file", "loses the room when the servers restart"),
+    "retention": ("limits", "drops entries once they are read"),
+    "sealed": (False, "refuses every append"),
+    "allow_msg_ttl": (False, "lets a publisher make an entry vanish"),
+    "persist_mode": ("default", "acknowledges entries before they are on disk"),
+}
+
+
+async def examine_nats(url: str, room: str | None, mend: bool) -> AsyncIterator[Finding]:
+    async with NatsConnection(url) as connection:
+        wire = await connection.wire()
+        servers = connection.options.servers
+        for findings in await asyncio.gather(*(_examine_server(url, each) for each in servers)):
+            for finding in findings:
+                yield finding
+        if wire.clustered and len(servers) == 1:
+            detail = "the URL names one server of a cluster, so clients have none to fail over to"
+            yield Finding("warning", "replicas", detail, "list them all, with commas between")
+        if not wire.clustered and len(servers) > 1:
+            detail = "the URL names several servers that are no cluster, so agents see other rooms"
+            yield Finding("problem", "replicas", detail, "name one, or give them a `cluster` block")
+        account = await connection.api("INFO")
+        for finding in _examine_account(account, _version(wire.info)):
+            yield finding
+        yield await _examine_clock(connection)
+        async for finding in _examine_streams(connection, url, room, mend):
+            yield finding
+
+
+def _version(info: dict[str, Any]) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", info.get("version", ""))[:3]))
+
+
+async def _examine_server(url: str, server: str) -> list[Finding]:
+    async with NatsConnection(url, only=server) as connection:
+        try:
+            wire = await connection.wire()
+        except (LogUnreachable, LogBroken) as error:
+            return [Finding("problem", "reachable", str(error), "mend it, or drop it from the URL")]
+        secure = "tls" in connection.options.client or wire.info.get("tls_required", False)
+        return list(_server_findings(server, wire.info, secure))
+
+
+def _server_findings(server: str, info: dict[str, Any], secure: bool) -> Iterator[Finding]:
+    yield Finding("ok", "reachable", f"{server} runs nats-server {info.get('version')}")
+    if _version(info) < (2, 9):
+        yield Finding("problem", "version", f"{server} is older than 2.9", "upgrade nats-server")
+    elif _version(info) < (2, 10):
+        yield Finding(
+            "warning",
+            "version",
+            f"{server} syncs once a minute, so a power cut can lose acknowledged entries",
+            "upgrade to 2.10 or later, and set `sync_interval: always` in its `jetstream` block",
+        )
+    if info.get("max_payload", 0) < checks.MAX_BODY_BYTES:
+        detail = f"{server} takes messages of only {info.get('max_payload', 0):,} bytes"
+        yield Finding("warning", "settings", detail, "set `max_payload: 1MB`, the default")
+    if not _is_loopback(server) and not (secure and info.get("auth_required")):
+        lacks = "TLS" if info.get("auth_required") else "credentials"
+        detail = f"{server} is on the network and is used without {lacks}"
+        yield Finding("warning", "access", detail, "give it `authorization` and `tls` blocks")
+
+
+def _is_loopback(server: str) -> bool:
+    host = urlsplit(server).hostname or ""
+    with suppress(ValueError):
+        return ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _examine_account(account: dict[str, Any], version: tuple[int, ...]) -> Iterator[Finding]:
+    for usage in (account.get("tiers") or {"": account}).values():
+        used, limit = usage.get("storage", 0), usage.get("limits", {}).get("max_storage", -1)
+        if limit <= 0:
+            continue
+        detail = f"the account has used {size(used)} of its {size(limit)}"
+        if version < (2, 10):
+            detail += ", and before 2.10 an append over that limit leaves a hole in its room"
+            yield Finding("warning", "storage", detail, "upgrade nats-server, or lift `max_file`")
+        elif used >= 0.8 * limit:
+            yield Finding(
+                "warning", "storage", detail, "run `roomlog compact`, or raise `max_file`"
+            )
+        else:
+            yield Finding("ok", "storage", detail)
+
+
+async def _examine_clock(connection: NatsConnection) -> Finding:
+    """A server dates its report of an API call, which shows even 2.9's clock without a write."""
+    wire = await connection.wire()
+    subject = f"STREAM.INFO.roomlog-doctor_{os.urandom(8).hex()}"
+    dated: asyncio.Future[tuple[str, int]] = asyncio.get_running_loop().create_future()
+
+    def heard(_subject: bytes, _reply: bytes, _headers: bytes, body: bytes) -> None:
+        with suppress(ValueError, KeyError, TypeError, msgspec.DecodeError):
+            report = msgspec.json.decode(body)
+            if report["subject"].endswith(subject) and not dated.done():
+                dated.set_result((report["server"], parse_time(report["timestamp"])))
+
+    subscription = wire.subscribe(b"$JS.EVENT.ADVISORY.API", heard)
+    try:
+        sent = wall_clock()
+        with suppress(ApiError):  # there is no such stream
+            await connection.api(subject)
+        async with asyncio.timeout(_CLOCK_SECONDS):
+            server, theirs = await dated
+    except TimeoutError:
+        mend = "let this user subscribe to $JS.EVENT.ADVISORY.API"
+        return Finding("warning", "clock", "the server's clock could not be read", mend)
+    finally:
+        wire.unsubscribe(subscription)
+    return skew_finding(f"server {server[:32]}", theirs, sent, wall_clock())
+
+
+async def _examine_streams(
+    connection: NatsConnection, url: str, room: str | None, mend: bool
+) -> AsyncIterator[Finding]:
+    clustered = (await connection.wire()).clustered
+    wanted = connection.options.replicas
+    if clustered and wanted < 3:
+        detail = f"this URL makes new rooms with {wanted} of the 3 copies that outlive a server"
+        yield Finding("warning", "replicas", detail, "add ?replicas=3 to the URL")
+    elif wanted > 1 and not clustered:
+        detail = f"the URL asks one server for {wanted} replicas"
+        yield Finding("problem", "replicas", detail, "drop `replicas` from it, or use a cluster")
+        wanted = 1
+    sound = faulty = 0
+    for name in [room] if room else await list_rooms(url):
+        stream = RoomStream(connection, name)
+        for each in (stream, *(SnapshotStream(stream, slot) for slot in checks.SLOTS)):
+            info = await each.info()
+            try:
+                if info is None:
+                    continue
+                if each is stream:
+                    stream.check_format(info)
+            except LogBroken:  # not ours to mend; opening the room reports it
+                break
+            if mend and (changes := _changes(info["config"], wanted)):
+                yield await _mend(each, info["config"], changes)
+                info = await each.info() or info
+            findings = list(_stream_findings(info, wanted, clustered))
+            sound, faulty = sound + (not findings), faulty + bool(findings)
+            for finding in findings:
+                yield finding
+    if sound and not faulty:
+        copies = f", with every replica of at least {wanted} online" if clustered else ""
+        yield Finding("ok", "settings", f"every stream keeps its history{copies}")
+
+
+def _unsafe(config: dict[str, Any], table: dict[str, tuple[Any, str]]) -> Iterator[str]:
+    return (name for name, (safe, _) in table.items() if config.get(name, safe) != safe)
+
+
+def _changes(config: dict[str, Any], replicas: int) -> dict[str, Any]:
+    changes = {name: _SAFE[name][0] for name in _unsafe(config, _SAFE)}
+    if config["num_replicas"] < replicas:
+        changes["num_replicas"] = replicas
+    return changes
+
+
+async def _mend(stream: Stream, config: dict[str, Any], changes: dict[str, Any]) -> Finding:
+    try:
+        await stream.call("UPDATE", config | changes, seconds=30)
+    except ApiError as error:
+        return Finding("problem", "settings", f"cannot mend stream {stream.name}: {error}", _MOVE)
+    return Finding("ok", "settings", f"mended {', '.join(changes)} of stream {stream.name}")
+
+
+def _stream_findings(info: dict[str, Any], wanted: int, clustered: bool) -> Iterator[Finding]:
+    config, name = info["config"], info["config"]["name"]
+    for table, mend in ((_SAFE, _MEND), (_FIXED, _MOVE)):
+        for setting in _unsafe(config, table):
+            value = msgspec.json.encode(config[setting]).decode()
+            detail = f"stream {name} has {setting} {value}, which {table[setting][1]}"
+            yield Finding("problem", "settings", detail, mend)
+    if name.startswith("roomlog_") and (holes := info["state"].get("num_deleted", 0)):
+        detail = f"stream {name} lacks {holes:,} of its entries, and readers stop at the first"
+        mend = "restore a backup, or import what `roomlog export` can still read into a new room"
+        yield Finding("problem", "settings", detail, mend)
+    copies = config["num_replicas"]
+    if copies < wanted:
+        detail = f"stream {name} has {copies} of the {wanted} replicas that the URL asks for"
+        yield Finding("problem", "replicas", detail, _MEND)
+    elif clustered and copies < 3:
+        detail = f"stream {name} stops when one server does"
+        yield Finding("warning", "replicas", detail, f"add ?replicas=3 to the URL and {_MEND}")
+    for peer in info.get("cluster", {}).get("replicas") or ():
+        if peer.get("offline") or not peer.get("current"):
+            how = "offline" if peer.get("offline") else "not up to date"
+            detail = f"the replica of stream {name} on {peer['name']} is {how}"
+            yield Finding("warning", "replicas", detail, "if that lasts, check or restart it")
