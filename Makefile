@@ -4,7 +4,7 @@ VENV := .venv/.installed
 PARTS := protocol bus agents simulator gateway cli
 LINKS := .cache/types
 
-.PHONY: demo test test-all lint types layers bench venv nats-server
+.PHONY: demo test test-all lint types layers coverage schema bench venv nats-server
 
 demo: $(VENV)
 	$(BIN)/roomlog demo
@@ -30,6 +30,16 @@ types: $(VENV)
 
 layers: $(VENV)
 	$(BIN)/python tools/check_layers.py
+
+# The vectors and the tests beside them must reach every branch of the rules.
+coverage: export COVERAGE_FILE := .cache/coverage
+coverage: $(VENV)
+	@mkdir -p .cache
+	$(BIN)/coverage run --branch --source=protocol -m pytest -q tests/specs -k "not schema"
+	$(BIN)/coverage report --show-missing --skip-covered --precision=2 --fail-under=100
+
+schema: $(VENV)
+	$(BIN)/python tools/generate_schema.py
 
 bench: $(VENV) nats-server
 	$(BIN)/python benchmarks/run.py

@@ -1,0 +1,64 @@
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+from jsonschema import Draft202012Validator
+
+from roomlog.protocol.codec import STAMPS
+from roomlog.simulator.vectors import load_vectors
+
+ROOT = Path(__file__).parents[2]
+FOLDER = ROOT / "specs/schema/v1"
+# What the schema's description says that it cannot express.
+BEYOND_THE_SCHEMA = {
+    "a message has at most one reference",
+    "a time must be complete and exist",
+    "a lease message must name something",
+    "a revoke names exactly one target",
+    "voters and rosters are distinct and can reach their quorum",
+    "a path cannot climb above the root",
+    "a path has at most 64 segments and 1,024 code points",
+    "a sender must have a valid name",
+}
+
+
+def validator(name):
+    return Draft202012Validator(json.loads((FOLDER / name).read_text()))
+
+
+def test_the_files_are_what_the_wire_types_generate():
+    generated = runpy.run_path(str(ROOT / "tools/generate_schema.py"))["generate"]()
+    on_disk = {path.name: path.read_text() for path in FOLDER.iterdir()}
+    assert on_disk == generated, "the wire types have changed: run `make schema`"
+
+
+@pytest.mark.parametrize("name", ["entry.json", "verdict.json", "vectors.json"])
+def test_each_is_a_schema_that_can_refuse(name):
+    Draft202012Validator.check_schema(validator(name).schema)
+    assert not validator(name).is_valid({"id": "msg_1", "ok": True, "code": "fine"})
+
+
+def test_the_vector_files_follow_their_schema():
+    for path in (ROOT / "specs/vectors/v1").iterdir():
+        validator("vectors.json").validate(json.loads(path.read_text()))
+
+
+def test_the_message_schema_agrees_with_the_vectors():
+    entries, messages = validator("entry.json"), validator("message.json")
+    disagreeing, seen = set(), set()
+    for vectors in load_vectors().values():
+        for vector in vectors:
+            for step in vector.steps:
+                body = {key: value for key, value in step.entry.items() if key not in STAMPS}
+                text = json.dumps(body)
+                # Python's `$` lets a final line feed through; JSON Schema's does not.
+                if not step.verdict or list(body) == ["raw"] or '\\n"' in text or text in seen:
+                    continue
+                seen.add(text)
+                assert entries.is_valid(step.entry)
+                valid = step.verdict["code"] not in ("malformed", "unknown_type")
+                if messages.is_valid(body) != valid:
+                    assert not valid, f"the schema refuses {text}"
+                    disagreeing.add(vector.name)
+    assert disagreeing <= BEYOND_THE_SCHEMA

@@ -1,0 +1,100 @@
+"""Write specs/schema/ from the wire types: `make schema`."""
+
+import json
+from pathlib import Path
+
+import msgspec
+
+from roomlog.protocol.codec import STAMPS
+from roomlog.protocol.messages import FAMILIES, PROTOCOL, TYPES, Application, MessageId, WireMessage
+from roomlog.protocol.task_states import MOVES
+from roomlog.protocol.verdicts import Verdict
+from roomlog.simulator.vectors import VectorFile
+
+FOLDER = Path(__file__).parent.parent / "specs" / "schema" / f"v{PROTOCOL}"
+EVENT_TYPES = [
+    *(f"lease.{name}" for name in ("granted", "released", "lapsed", "revoked")),
+    *(f"request.{name}" for name in ("released", "lapsed", "revoked", "timed_out")),
+    *(f"task.{state}" for state in MOVES),
+    *(f"decision.{state}" for state in ("locked", "committed", "failed")),
+    *(f"barrier.{state}" for state in ("released", "escalated", "aborted")),
+]
+
+
+def message_schema() -> dict:
+    (reserved, application), kinds = msgspec.json.schema_components([WireMessage, Application])
+    for kind in (*TYPES.values(), Application):
+        _let_null_be_absent(kinds[kind.__name__])
+    fields = kinds["Application"]["properties"]
+    families = "|".join(family.rstrip(".") for family in FAMILIES)
+    fields["type"]["not"] = {"pattern": rf"^({families})\."}
+    fields.update(dict.fromkeys(STAMPS, False))
+    about = (
+        "What a sender appends. The spec also bounds size and nesting (E1, E2), ties some fields "
+        "together (E4, E8), and says which times (E6) and paths (R1) are valid."
+    )
+    return _document("message", about, {"anyOf": [*reserved["anyOf"], application], "$defs": kinds})
+
+
+def entry_schema() -> dict:
+    stamps = {
+        "id": msgspec.json.schema(MessageId),
+        "from": {"type": "string"},
+        "ts": {"type": "string", "format": "date-time"},
+    }
+    about = "One line of an export (X1): the stamps, beside the body's fields or its `raw` bytes."
+    return _document(
+        "entry", about, {"type": "object", "properties": stamps, "required": [*stamps]}
+    )
+
+
+def verdict_schema() -> dict:
+    schema = msgspec.json.schema(Verdict)
+    schema["$defs"]["Verdict"]["properties"]["id"] = msgspec.json.schema(MessageId)
+    schema["$defs"]["Event"]["properties"]["type"] = {"enum": EVENT_TYPES}
+    for kind in schema["$defs"].values():
+        kind["additionalProperties"] = False
+    return _document("verdict", "What the rules say of an entry (V1, V2).", schema)
+
+
+def vectors_schema() -> dict:
+    schema = msgspec.json.schema(VectorFile)
+    schema["$defs"] |= verdict_schema()["$defs"]
+    verdict = {"anyOf": [{"$ref": "#/$defs/Verdict"}, {"type": "null"}]}
+    schema["$defs"]["VectorStep"]["properties"]["verdict"] = verdict
+    return _document("vectors", "A file of conformance vectors.", schema)
+
+
+def generate() -> dict[str, str]:
+    """Each file's text, by its name."""
+    schemas = {
+        "message.json": message_schema(),
+        "entry.json": entry_schema(),
+        "verdict.json": verdict_schema(),
+        "vectors.json": vectors_schema(),
+    }
+    return {name: json.dumps(schema, indent=1) + "\n" for name, schema in schemas.items()}
+
+
+def _let_null_be_absent(kind: dict) -> None:
+    null = {"type": "null"}
+    for name, field in kind["properties"].items():
+        takes_null = null in field.get("anyOf", ()) or field.keys() <= {"default"}
+        if name not in kind["required"] and not takes_null:
+            default = {"default": field.pop("default")} if "default" in field else {}
+            kind["properties"][name] = {"anyOf": [field, null], **default}
+
+
+def _document(title: str, about: str, schema: dict) -> dict:
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": f"roomlog {title}, protocol {PROTOCOL}",
+        "description": about,
+        **schema,
+    }
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    for name, text in generate().items():
+        (FOLDER / name).write_text(text, encoding="utf-8")
