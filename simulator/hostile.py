@@ -6,6 +6,7 @@ abuse happens, so one log dwells on a long queue and the next on a full room wit
 
 import json
 from collections.abc import Iterator
+from itertools import islice
 from random import Random
 from typing import Any
 
@@ -53,8 +54,12 @@ _LIMITS = ("tasks", "leases", "records", "decisions", "barriers")
 
 def hostile_log(seed: int, length: int) -> list[Entry]:
     """The same arguments give the same entries, and a longer log starts with the shorter one."""
-    entries = _Vandal(Random(seed)).entries()
-    return [next(entries) for _ in range(length)]
+    return list(islice(hostile_entries(Random(seed)), length))
+
+
+def hostile_entries(random: Random) -> Iterator[Entry]:
+    """An endless log, whose every choice comes from `random`."""
+    return _Vandal(random).entries()
 
 
 class _Vandal:
