@@ -1,0 +1,77 @@
+"""What a `ws://` log and its gateway say to each other: MessagePack, so bodies stay bytes.
+
+The first frame of a connection is `Hello`. On one that follows, the gateway then sends only
+`Entries`. On any other, each request gets one answer with its `ref`. A `Failure` with no `ref`
+ends the connection.
+"""
+
+from typing import Any
+
+import msgspec
+
+from roomlog.protocol.entry import Entry
+
+SUBPROTOCOL = "roomlog.log.v1"
+MAX_IN_FLIGHT = 64
+MAX_READ = 5000
+
+
+class _Frame(msgspec.Struct, array_like=True, gc=False):
+    ref: int | None
+
+
+class Append(_Frame, tag="append"):
+    body: bytes
+
+
+class Read(_Frame, tag="read"):
+    after: int
+    limit: int
+
+
+class LastPosition(_Frame, tag="last_position"):
+    pass
+
+
+class LoadSnapshot(_Frame, tag="load_snapshot"):
+    pass
+
+
+class Hello(_Frame, tag="hello"):
+    agent: str
+    role: str
+
+
+class Position(_Frame, tag="position"):
+    position: int
+
+
+class Entries(_Frame, tag="entries"):
+    packed: bytes  # each entry by `pack_entry`, end to end
+    count: int
+
+
+class Snapshot(_Frame, tag="snapshot"):
+    data: bytes | None
+
+
+class Failure(_Frame, tag="failure"):
+    problem: dict[str, Any]
+
+
+Request = Append | Read | LastPosition | LoadSnapshot
+Answer = Hello | Position | Entries | Snapshot | Failure
+
+encode = msgspec.msgpack.Encoder().encode
+decode_request = msgspec.msgpack.Decoder(Request).decode
+decode_answer = msgspec.msgpack.Decoder(Answer).decode
+_decode_rows = msgspec.msgpack.Decoder(list[tuple[int, str, int, bytes]]).decode
+
+
+def pack_entry(entry: Entry) -> bytes:
+    return encode((entry.position, entry.sender, entry.ts, entry.body))
+
+
+def unpack_entries(frame: Entries) -> list[Entry]:
+    array_header = b"\xdd" + frame.count.to_bytes(4, "big")
+    return [Entry(*row) for row in _decode_rows(array_header + frame.packed)]

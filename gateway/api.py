@@ -1,0 +1,193 @@
+"""The HTTP routes under /v1."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from msgspec import to_builtins
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from roomlog.gateway import roles
+from roomlog.gateway.answers import json_response, json_text_response
+from roomlog.gateway.cursor import Cursor
+from roomlog.gateway.problems import Problem
+from roomlog.gateway.query import Query, bearer_token, message_position
+from roomlog.gateway.room import Room
+from roomlog.gateway.selection import EVERYTHING
+from roomlog.gateway.service import Service
+from roomlog.gateway.subjects import KINDS, LEASE, Kind
+from roomlog.gateway.visits import Visit
+from roomlog.protocol import views
+from roomlog.protocol.entry import message_id
+from roomlog.protocol.names import normalise_resource
+
+BODY_SECONDS = 30.0
+_MAX_SCANNED = 50_000  # entries that one request may look through for those that pass its filter
+
+Handler = Callable[[Service, Visit, Request], Awaitable[Response]]
+
+
+def routes(service: Service) -> list[Route]:
+    def route(path: str, **handlers: Handler) -> Route:
+        async def endpoint(request: Request) -> Response:
+            room = request.path_params.get("room")
+            async with service.visit(bearer_token(request), room) as visit:
+                handler = handlers["GET" if request.method == "HEAD" else request.method]
+                return await handler(service, visit, request)
+
+        return Route(f"/v1/rooms{path}", endpoint, methods=list(handlers))
+
+    return [
+        route("/{room}/messages", GET=_get_messages, POST=_post_message),
+        route("", GET=_get_rooms),
+        route("/{room}/state", GET=_get_state),
+        route("/{room}/leases", GET=_get_leases),
+        route("/{room}/records/{key:path}", GET=_get_record),
+        *(route(f"/{{room}}/{k.name}s/{{key:path}}", GET=partial(_get_subject, k)) for k in KINDS),
+    ]
+
+
+async def _post_message(service: Service, visit: Visit, request: Request) -> Response:
+    Query(request)
+    roles.check_may_write(visit.credential)
+    async with visit.interruptible():
+        body = await _read_body(request, service.settings.max_body_bytes)
+    roles.check_post(visit.credential, body)
+    async with service.rooms.use(request.path_params["room"], create=True, catch_up=False) as room:
+        if room.position == 0:
+            roles.check_first(body)
+        visit.check()
+        verdict = await room.post(visit.credential.agent, body)
+    return json_response(verdict, 200 if verdict.duplicate else 201 if verdict.ok else 409)
+
+
+async def _read_body(request: Request, limit: int) -> bytes:
+    body = bytearray()
+    try:
+        roles.check_size(int(request.headers.get("content-length", 0)), limit)
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                roles.check_size(len(body), limit)
+    except (TimeoutError, ClientDisconnect):
+        raise Problem("too_slow", f"the body did not arrive in {BODY_SECONDS:g} s") from None
+    return bytes(body)
+
+
+@asynccontextmanager
+async def _reading(
+    service: Service, visit: Visit, request: Request, wait: float = 0
+) -> AsyncIterator[tuple[Room, Callable[[], float]]]:
+    """The room, caught up, and how much of `wait` is left. A client that hangs up ends it."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + wait
+
+    async def notice_hang_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+        visit.end(Problem("hung_up", "the client has gone"))
+
+    noticing = asyncio.create_task(notice_hang_up())
+    try:
+        name = request.path_params["room"]
+        async with visit.interruptible(), service.rooms.use(name, wait=wait) as room:
+            await room.settle()
+            yield room, lambda: max(0, deadline - loop.time())
+    finally:
+        noticing.cancel()
+
+
+async def _get_messages(service: Service, visit: Visit, request: Request) -> Response:
+    query = Query(request, "after", "limit", "wait", "type", "to", "fingerprint")
+    after, limit, selection = query.position("after") or 0, query.limit(), query.selection()
+    fingerprint = query.text("fingerprint")
+    try:
+        async with _reading(service, visit, request, query.wait()) as (room, time_left):
+            if fingerprint:
+                await room.check_history(after, fingerprint)
+            cursor = await Cursor.open(room, after, selection)
+            while not (items := await cursor.take(limit)):
+                if not cursor.behind and time_left():
+                    await cursor.wait(visit.credential.agent, time_left())
+                elif not cursor.behind or (cursor.position - after > _MAX_SCANNED):
+                    break
+            while selection and cursor.behind and cursor.position - after <= _MAX_SCANNED:
+                if not (space := limit - len(items)) or cursor.is_full(items):
+                    break
+                items += await cursor.take(space)
+            return json_text_response(cursor.page(items))
+    except Problem as problem:
+        if problem.code != "no_such_room" or fingerprint:
+            raise
+    # Nobody has to create a room before reading it.
+    empty = {"messages": [], "next": message_id(after), "fingerprint": None, "more": False}
+    return json_response(empty)
+
+
+async def _get_rooms(service: Service, visit: Visit, request: Request) -> Response:
+    Query(request)
+    credential = visit.credential
+    names = [name for name in await service.room_names() if credential.covers(name)]
+    who = {"agent": credential.agent, "role": credential.role, "scope": credential.rooms}
+    return json_response({**who, "rooms": names})
+
+
+async def _get_state(service: Service, visit: Visit, request: Request) -> Response:
+    query = Query(request, "at", "after", "wait")
+    at, after = query.position("at"), query.position("after")
+    if at is not None and after is not None:
+        raise Problem("bad_request", "give `at` for a past state or `after` to wait, not both")
+    async with _reading(service, visit, request, query.wait()) as (room, time_left):
+        if at is None:
+            after = room.position if after is None else after
+            while room.position <= after and time_left():
+                await room.feed.wait(EVERYTHING, visit.credential.agent, time_left())
+            return json_response(views.room_view(room.reader.state, room.reader.now()))
+        if at > room.position:
+            raise Problem("not_found", f"the room's last message is {message_id(room.position)}")
+        if at == room.position:
+            return json_response(views.room_view(room.reader.state))
+        async with room.past.state_at(at) as state:
+            return json_response(views.room_view(state))
+
+
+async def _get_subject(kind: Kind, service: Service, visit: Visit, request: Request) -> Response:
+    query, key = Query(request, "wait", "until"), request.path_params["key"]
+    until = query.until(kind.states) or kind.settled
+    if kind is LEASE:
+        message_position("request", key)
+    async with _reading(service, visit, request, query.wait()) as (room, time_left):
+        view = await room.watches.wait(kind, key, until, time_left())
+    if view is None:
+        why = "it has ended, or was refused" if kind is LEASE else "it is unknown, or forgotten"
+        raise Problem("not_found", f"there is no {kind.name} {key[:256]!r}: {why}")
+    return json_response(view)
+
+
+async def _get_leases(service: Service, visit: Visit, request: Request) -> Response:
+    try:
+        paths = (normalise_resource(Query(request, "resource").text("resource") or ""),)
+    except ValueError as error:
+        raise Problem("bad_request", str(error)[:400]) from None
+    async with _reading(service, visit, request) as (room, _):
+        state, now = room.reader.state, room.reader.now()
+        return json_response(
+            {
+                name: [
+                    views.lease_view(state, state.leases[request], now)
+                    for request in sorted(set(index.conflicts(paths, "exclusive")))
+                ]
+                for name, index in (("leases", state.held), ("queue", state.queue))
+            }
+        )
+
+
+async def _get_record(service: Service, visit: Visit, request: Request) -> Response:
+    Query(request)
+    async with _reading(service, visit, request) as (room, _):
+        record = room.reader.state.records.get(request.path_params["key"])
+    # A key that was never written is at version 0, which is what its first put must say.
+    return json_response(to_builtins(record) or {"value": None, "version": 0, "by": None})

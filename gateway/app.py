@@ -1,0 +1,58 @@
+"""The routes, put together."""
+
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import BaseRoute, WebSocketRoute
+from starlette.types import ASGIApp
+
+from roomlog.bus.errors import RoomlogError
+from roomlog.gateway import api, monitoring, relay, stream
+from roomlog.gateway.answers import problem_response
+from roomlog.gateway.guard import Guard
+from roomlog.gateway.problems import Problem, problem_of
+from roomlog.gateway.service import Service
+
+
+def _dashboard_routes() -> list[BaseRoute]:
+    name = "roomlog.gateway.dashboard"
+    return list(getattr(import_module(name), "routes", list)()) if find_spec(name) else []
+
+
+def build(service: Service) -> ASGIApp:
+    async def explain(request: Request, error: Exception) -> Response:
+        if isinstance(error, RoomlogError):
+            problem = problem_of(error)
+        elif isinstance(error, HTTPException) and error.status_code == 405:
+            problem = Problem("method_not_allowed", f"this path does not take {request.method}")
+        else:
+            problem = Problem("not_found", "there is no such path; /openapi.json lists them")
+        service.metrics.problems.labels(problem.code).inc()
+        response = problem_response(problem)
+        if isinstance(error, HTTPException):
+            response.headers.update(error.headers or {})
+        return response
+
+    starlette = Starlette(
+        routes=[
+            *api.routes(service),
+            WebSocketRoute("/v1/rooms/{room}/stream", partial(stream.serve, service)),
+            WebSocketRoute("/v1/rooms/{room}/log", partial(relay.serve, service)),
+            *monitoring.routes(service),
+            *_dashboard_routes(),
+        ],
+        exception_handlers={RoomlogError: explain, 404: explain, 405: explain},
+    )
+    starlette.router.redirect_slashes = False
+    app: ASGIApp = starlette
+    if origins := service.settings.allow_origins:
+        app = CORSMiddleware(
+            app, origins, ["GET", "POST"], ["Authorization"], expose_headers=["Retry-After"]
+        )
+    return Guard(app, service.settings)

@@ -1,0 +1,65 @@
+"""/healthz and /metrics."""
+
+import asyncio
+from contextlib import suppress
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from roomlog.bus.errors import RoomlogError
+from roomlog.gateway.answers import json_response
+from roomlog.gateway.credentials import Credential
+from roomlog.gateway.metrics import CONTENT_TYPE
+from roomlog.gateway.query import bearer_token
+from roomlog.gateway.service import Service
+from roomlog.gateway.settings import is_loopback
+
+_SCRAPE_SECONDS = 3.0
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip", "via")
+
+
+def routes(service: Service) -> list[Route]:
+    async def healthz(request: Request) -> Response:
+        await service.credentials.refresh()
+        return json_response({"ok": True})
+
+    async def metrics(request: Request) -> Response:
+        """It answers while the log is down, which is when it is wanted most."""
+        log_up = False
+        with suppress(RoomlogError, TimeoutError):
+            async with asyncio.timeout(_SCRAPE_SECONDS):
+                await service.credentials.refresh()
+                log_up = True
+        token = bearer_token(request)
+        viewer = (
+            None if token is None and _is_private(service, request) else service.identify(token)
+        )
+        with suppress(RoomlogError, TimeoutError):
+            async with asyncio.timeout(_SCRAPE_SECONDS if log_up else 0):
+                await _open_rooms(service, viewer)
+        rooms = [room for room in service.rooms.open if viewer is None or viewer.covers(room.name)]
+        return Response(service.metrics.render(rooms, log_up), media_type=CONTENT_TYPE)
+
+    return [Route("/healthz", healthz), Route("/metrics", metrics)]
+
+
+def _is_private(service: Service, request: Request) -> bool:
+    settings = service.settings
+    proxied = settings.allow_hosts or any(name in request.headers for name in _PROXY_HEADERS)
+    return is_loopback(settings.host) and not proxied
+
+
+async def _open_rooms(service: Service, viewer: Credential | None) -> None:
+    """A room whose agents all use NATS, or have all died, needs watching as much as any."""
+
+    async def open_one(name: str) -> None:
+        with suppress(RoomlogError):
+            async with service.rooms.use(name):
+                pass
+
+    names = [name for name in await service.room_names() if viewer is None or viewer.covers(name)]
+    already = {room.name for room in service.rooms.open}
+    fresh = [name for name in names if name not in already]
+    space = max(0, service.settings.max_rooms - len(already))
+    await asyncio.gather(*map(open_one, [*already.intersection(names), *fresh[:space]]))

@@ -1,0 +1,124 @@
+"""What every route shares: credentials, rooms, limits, and the watch on the log's health."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from roomlog.bus.admin import list_rooms
+from roomlog.bus.errors import RoomlogError
+from roomlog.gateway.credentials import Credential, Credentials, id_of
+from roomlog.gateway.metrics import Metrics
+from roomlog.gateway.problems import Problem, logger, problem_of
+from roomlog.gateway.room import Room
+from roomlog.gateway.rooms import Rooms
+from roomlog.gateway.settings import Settings
+from roomlog.gateway.visits import Visit, Visits
+from roomlog.protocol.names import check_room_name
+
+CHECK_SECONDS = 2.0
+_FAILURES_TO_GIVE_UP = 2  # one may be a leader election
+
+
+class Service:
+    def __init__(self, url: str, settings: Settings, credentials: Credentials) -> None:
+        self.settings = settings
+        self.credentials = credentials
+        self.visits = Visits(settings)
+        self.metrics = Metrics(self.visits)
+        self.rooms = Rooms(url, settings.max_rooms, self.metrics.watch)
+        self._url = url
+        self._stopping = False
+        self._failures: dict[str | None, int] = {}
+        credentials.on_change = self._end_lapsed_visits
+        self._tasks = [asyncio.create_task(work) for work in (credentials.watch(), self._patrol())]
+
+    def identify(self, token: str | None) -> Credential:
+        """By the credentials as they were last read."""
+        if token is None:
+            raise Problem("unauthorized", "send `Authorization: Bearer TOKEN`; see `roomlog auth`")
+        credential = self.credentials.find(token)
+        if credential is None:
+            detail = "that token is not one that `roomlog auth issue` made for this gateway's log"
+            raise Problem("unauthorized", detail)
+        if problem := self._lapse(credential):
+            raise problem
+        return credential
+
+    @asynccontextmanager
+    async def visit(self, token: str | None, room: str | None = None) -> AsyncIterator[Visit]:
+        if token and id_of(token):
+            await self.credentials.refresh()
+        credential = self.identify(token)
+        if self._stopping:
+            raise _shutting_down()
+        if room is not None:
+            self._check_room(credential, room)
+        with self.visits.admit(credential, room) as visit:
+            yield visit
+
+    def _check_room(self, credential: Credential, room: str) -> None:
+        try:
+            check_room_name(room[:80])
+        except ValueError as error:
+            raise Problem("bad_request", str(error)) from None
+        if not credential.covers(room):
+            raise Problem("forbidden", f"{credential.agent}'s credential is not for room {room!r}")
+        if not self._serves(room):
+            raise Problem("forbidden", f"this gateway does not serve room {room!r}")
+
+    def _serves(self, room: str) -> bool:
+        return not self.settings.only_rooms or room in self.settings.only_rooms
+
+    async def room_names(self) -> list[str]:
+        return [name for name in await list_rooms(self._url) if self._serves(name)]
+
+    def _lapse(self, credential: Credential) -> Problem | None:
+        state = self.credentials.state_of(credential)
+        if state == "active":
+            return None
+        return Problem("unauthorized", f"{credential.agent}'s credential is {state}")
+
+    def _end_lapsed_visits(self) -> None:
+        for visit in self.visits.current:
+            if problem := self._lapse(visit.credential):
+                visit.end(problem)
+
+    async def _patrol(self) -> None:
+        """A gateway that has lost its log says so, and its clients can move to another."""
+        while True:
+            await asyncio.sleep(CHECK_SECONDS)
+            self._end_lapsed_visits()
+            self.rooms.sweep()
+            await asyncio.gather(*map(self._check, [None, *self.rooms.open]))
+
+    async def _check(self, room: Room | None) -> None:
+        name = room.name if room else None
+        what = f"room {name!r}" if room else "the credentials"
+        try:
+            await (room.catch_up() if room else self.credentials.refresh())
+        except RoomlogError as error:
+            failures = self._failures[name] = self._failures.get(name, 0) + 1
+            if failures == 1:
+                logger.warning("cannot read %s: %s", what, error)
+            for visit in self.visits.current if failures >= _FAILURES_TO_GIVE_UP else ():
+                if name in (None, visit.room):
+                    visit.end(problem_of(error))
+        else:
+            if self._failures.pop(name, 0):
+                logger.warning("reading %s again", what)
+
+    def stop(self) -> None:
+        """End all that waits. A post in progress still gets its verdict."""
+        self._stopping = True
+        for visit in self.visits.current:
+            visit.end(_shutting_down())
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
+        await self.rooms.close()
+
+
+def _shutting_down() -> Problem:
+    return Problem("shutting_down", "the gateway is shutting down; try again, or try another")

@@ -1,0 +1,105 @@
+"""The JSON WebSocket: messages with their verdicts go out, and posts come in."""
+
+import asyncio
+
+import msgspec
+from starlette.websockets import WebSocket
+
+from roomlog.bus.errors import RoomlogError
+from roomlog.bus.websocket_wire import MAX_IN_FLIGHT
+from roomlog.gateway import roles, sockets
+from roomlog.gateway.cursor import Cursor
+from roomlog.gateway.problems import problem_of
+from roomlog.gateway.query import MAX_LIMIT, Query
+from roomlog.gateway.room import Room
+from roomlog.gateway.service import Service
+from roomlog.gateway.sockets import FRAME_BYTES, Socket
+from roomlog.gateway.visits import Visit
+from roomlog.protocol.entry import message_id
+
+SUBPROTOCOL = "roomlog.v1"
+QUIET_SECONDS = 15.0
+
+
+async def serve(service: Service, websocket: WebSocket) -> None:
+    await sockets.serve(
+        service, websocket, SUBPROTOCOL, _converse, lambda problem: _frame("goodbye", problem.body)
+    )
+
+
+def _frame(kind: str, value: object) -> str:
+    return msgspec.json.encode({kind: value}).decode()
+
+
+async def _converse(service: Service, visit: Visit, socket: Socket) -> None:
+    query, credential = (
+        Query(socket.websocket, "after", "type", "to", "fingerprint"),
+        visit.credential,
+    )
+    after, selection = query.position("after"), query.selection()
+    name = socket.websocket.path_params["room"]
+    async with service.rooms.use(name, create=credential.role != "observer") as room:
+        last = room.position
+        await room.check_history(after or 0, query.text("fingerprint"))
+        cursor = await Cursor.open(room, last if after is None else after, selection)
+        await socket.accept()
+        hello = {"agent": credential.agent, "role": credential.role, "last_id": message_id(last)}
+        await socket.send(_frame("hello", hello))
+        posts = _Posts(service, visit, room)
+        await sockets.until_one_ends(
+            _send_messages(socket, cursor, credential.agent),
+            posts.receive(socket),
+            posts.answer(socket),
+        )
+
+
+async def _send_messages(socket: Socket, cursor: Cursor, agent: str) -> None:
+    """An empty frame now and then shows that the gateway lives, and how far a filter has got."""
+    clock = asyncio.get_running_loop().time
+    due = clock() + QUIET_SECONDS
+    while True:
+        items = await cursor.take(MAX_LIMIT, FRAME_BYTES)
+        if items or clock() >= due:
+            await socket.send(cursor.page(items))
+            due = clock() + QUIET_SECONDS
+        if cursor.behind:
+            await asyncio.sleep(0)
+        await cursor.wait(agent, due - clock())
+
+
+class _Posts:
+    """Posts overlap, and are answered in the order that they came in."""
+
+    def __init__(self, service: Service, visit: Visit, room: Room) -> None:
+        self._service = service
+        self._visit = visit
+        self._room = room
+        self._space = asyncio.Semaphore(MAX_IN_FLIGHT)
+        self._unanswered: asyncio.Queue[asyncio.Task[object]] = asyncio.Queue()
+
+    async def receive(self, socket: Socket) -> None:
+        while True:
+            await self._space.acquire()
+            body = await socket.receive()
+            self._unanswered.put_nowait(self._room.spawn(self._post(body)))
+
+    async def answer(self, socket: Socket) -> None:
+        while True:
+            post = await self._unanswered.get()
+            await socket.send(_frame("answer", await asyncio.shield(post)))
+            self._space.release()
+
+    async def _post(self, body: bytes) -> object:
+        visit, room = self._visit, self._room
+        try:
+            visit.check()
+            visit.meter.spend()
+            roles.check_size(len(body), self._service.settings.max_body_bytes)
+            roles.check_post(visit.credential, body)
+            if room.position == 0:
+                roles.check_first(body)
+            return await room.post(visit.credential.agent, body)
+        except RoomlogError as error:
+            problem = problem_of(error)
+            self._service.metrics.problems.labels(problem.code).inc()
+            return problem.body
