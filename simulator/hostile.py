@@ -47,7 +47,22 @@ GARBAGE = (
     b'{"type":"note","n":' + b"9" * 301 + b"}",
     b' \r\n{"type":\n"room.tick"}\t\n',
 )
-_ODD_VALUES = (None, True, 0, -1, 1.5, 1e300, 2**53, "", "1", "é\u2028", [], [None], {}, {"a": 1})
+_ODD_VALUES: tuple[Any, ...] = (
+    None,
+    True,
+    0,
+    -1,
+    1.5,
+    1e300,
+    2**53,
+    "",
+    "1",
+    "é\u2028",
+    [],
+    [None],
+    {},
+    {"a": 1},
+)
 _ODD_SENDERS = ("", "a b", "-a", "é", "a\n", "x" * 65, "A", "stranger")
 _LIMITS = ("tasks", "leases", "records", "decisions", "barriers")
 

@@ -18,7 +18,18 @@ AGENTS = ("a", "b", "c", "d")
 _PATHS = ("db", "src", "src/auth", "src/auth/x.py", "src/auth2", "docs", "/src//auth/../ui/", "é")
 _STEPS = ("fetch", "write")
 _SKILLS = ("gpu", "web")
-_VALUES = (None, 1, 1.0, "x", False, [], {}, {"n": [0.5, None]}, "é\u2028\n", "long " * 120)
+_VALUES: tuple[Any, ...] = (
+    None,
+    1,
+    1.0,
+    "x",
+    False,
+    [],
+    {},
+    {"n": [0.5, None]},
+    "é\u2028\n",
+    "long " * 120,
+)
 
 
 class Author:
