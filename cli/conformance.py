@@ -19,7 +19,7 @@ def configure_conformance(parser: argparse.ArgumentParser) -> None:
     subject.add_argument(
         "--command",
         metavar="CMD",
-        help="a program that behaves like `roomlog replay - --json` (default: check roomlog itself)",
+        help="a program that behaves like `roomlog replay - --json` (default: roomlog itself)",
     )
     subject.add_argument(
         "--where", action="store_true", help="print the folder of the spec, schema and vectors"
@@ -28,7 +28,7 @@ def configure_conformance(parser: argparse.ArgumentParser) -> None:
         "--only",
         metavar="WHAT",
         action="append",
-        help="run the checks with this rule (T4), group (leases) or words in their name; repeatable",
+        help="only checks with this rule (T4), group (leases) or words in the name; repeatable",
     )
     _add_number(parser, "--logs", 20, 0, 1000, "generated logs to compare on")
     _add_number(parser, "--length", 500, 1, 100_000, "entries in each generated log")

@@ -1,4 +1,4 @@
-"""One attempt at a task: its steps, its end, and what arrives too late (rules T5 to T8, T15, T16)."""
+"""One attempt at a task: its steps, its end, and what comes too late (rules T5 to T8, T15, T16)."""
 
 from roomlog.protocol import task_states
 from roomlog.protocol.messages import LeaseRelease, Message, TaskComplete, TaskFail, TaskStep

@@ -17,8 +17,7 @@ DEFAULT_LEASE_SECONDS = 30.0
 
 
 def _whole(pattern: str) -> Meta:
-    # Python's `$` lets a trailing newline through; JSON Schema's dialect has no `\Z`.
-    return Meta(pattern=rf"^{pattern}\Z", extra_json_schema={"pattern": f"^{pattern}$"})
+    return Meta(pattern=rf"^{pattern}\Z")  # Python's `$` lets a trailing newline through
 
 
 Name = Annotated[str, _whole(AGENT_PATTERN)]

@@ -91,7 +91,7 @@ def refuse_held(room: RoomState, lease: Lease) -> Verdict:
 
 
 def _waiting_for(room: RoomState, lease: Lease) -> set[int]:
-    """Waiters that cannot be served before `lease` ends: letting its holder by costs them nothing."""
+    """Waiters that cannot be served before `lease` ends: its holder passes them at no cost."""
     stuck = room.queue.conflicts(lease.resources, lease.mode)
     frontier = sorted(stuck, reverse=True)
     explored: dict[tuple[tuple[str, ...], Mode], int] = {}

@@ -4,6 +4,7 @@ import io
 import re
 import signal
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -122,9 +123,9 @@ def _stream_cases() -> list[Case]:
     return [
         Case("streams", "a byte order mark, CRLF and blank lines", ("X2",), windows, both),
         Case("streams", "the last line needs no line feed", ("X2",), [whole[0], second], both),
-        Case("streams", "a line that is cut short stops the reader", ("X2", "X3"), cut, both[:1]),
-        Case("streams", "an empty log has no verdicts", ("X3",), [], []),
-        Case("streams", "verdicts do not wait for the end of input", ("X3",), whole, both, True),
+        Case("streams", "a line that is cut short stops the reader", ("X2", "X4"), cut, both[:1]),
+        Case("streams", "an empty log has no verdicts", ("X4",), [], []),
+        Case("streams", "verdicts do not wait for the end of input", ("X4",), whole, both, True),
     ]
 
 
@@ -135,6 +136,9 @@ def _replay(data: bytes) -> Run:
             run.lines.append(msgspec.json.encode(judged.verdict))
     except ValueError as error:
         run.exit_code, run.stderr = 2, str(error)
+    except Exception:
+        # A bug in the rules is a finding like any other, and must not hide the rest.
+        run.exit_code, run.stderr = 1, traceback.format_exc()
     return run
 
 

@@ -1,4 +1,4 @@
-"""Runs a program on one input, whatever it does: hang, crash, flood its output or leave children."""
+"""Runs a program on one input, whatever it does: hang, crash, flood or leave children."""
 
 import os
 import selectors

@@ -51,7 +51,7 @@ class Report(msgspec.Struct):
         return [result for result in self.results if result.status in ("failed", "error")]
 
     def suspects(self) -> list[Suspect]:
-        """Likeliest first: a rule is more suspect the more of its checks failed, and the fewer passed."""
+        """Likeliest first: the more of a rule's checks failed, and the fewer passed."""
         failed: Counter[str] = Counter()
         checked: Counter[str] = Counter()
         for result in self.results:

@@ -1,4 +1,4 @@
-"""Vectors for the large limits, too long to keep as files. Their verdicts come from the spec too."""
+"""Vectors for the large limits, too long to keep as files. Their verdicts follow the spec."""
 
 from base64 import b64encode
 from typing import Any

@@ -6,7 +6,15 @@ from pathlib import Path
 import msgspec
 
 from roomlog.protocol.codec import STAMPS
-from roomlog.protocol.messages import FAMILIES, PROTOCOL, TYPES, Application, MessageId, WireMessage
+from roomlog.protocol.messages import (
+    FAMILIES,
+    PROTOCOL,
+    TYPES,
+    Application,
+    Message,
+    MessageId,
+    WireMessage,
+)
 from roomlog.protocol.task_states import MOVES
 from roomlog.protocol.verdicts import Verdict
 from roomlog.simulator.vectors import VectorFile
@@ -25,6 +33,8 @@ def message_schema() -> dict:
     (reserved, application), kinds = msgspec.json.schema_components([WireMessage, Application])
     for kind in (*TYPES.values(), Application):
         _let_null_be_absent(kinds[kind.__name__])
+    for name in Message.__struct_fields__:
+        _share_field(kinds, name)
     fields = kinds["Application"]["properties"]
     families = "|".join(family.rstrip(".") for family in FAMILIES)
     fields["type"]["not"] = {"pattern": rf"^({families})\."}
@@ -73,7 +83,7 @@ def generate() -> dict[str, str]:
         "verdict.json": verdict_schema(),
         "vectors.json": vectors_schema(),
     }
-    return {name: json.dumps(schema, indent=1) + "\n" for name, schema in schemas.items()}
+    return {name: _text(schema) for name, schema in schemas.items()}
 
 
 def _let_null_be_absent(kind: dict) -> None:
@@ -83,6 +93,20 @@ def _let_null_be_absent(kind: dict) -> None:
         if name not in kind["required"] and not takes_null:
             default = {"default": field.pop("default")} if "default" in field else {}
             kind["properties"][name] = {"anyOf": [field, null], **default}
+
+
+def _share_field(kinds: dict, name: str) -> None:
+    """Spell an optional envelope field once, and not in each type."""
+    shared = kinds["Application"]["properties"][name]
+    for kind in kinds.values():
+        if kind.get("properties", {}).get(name) == shared:
+            kind["properties"][name] = {"$ref": f"#/$defs/{name}"}
+    kinds[name] = shared
+
+
+def _text(schema: dict) -> str:
+    # JSON Schema's regular expressions have `$` where Python's have `\Z`.
+    return json.dumps(schema, indent=1).replace(r'\\Z"', '$"') + "\n"
 
 
 def _document(title: str, about: str, schema: dict) -> dict:

@@ -1,4 +1,5 @@
 import json
+import re
 import runpy
 from pathlib import Path
 
@@ -31,6 +32,16 @@ def test_the_files_are_what_the_wire_types_generate():
     generated = runpy.run_path(str(ROOT / "tools/generate_schema.py"))["generate"]()
     on_disk = {path.name: path.read_text() for path in FOLDER.iterdir()}
     assert on_disk == generated, "the wire types have changed: run `make schema`"
+
+
+def test_no_pattern_needs_pythons_dialect():
+    patterns = re.findall(r'"pattern": (".*")', "".join(map(Path.read_text, FOLDER.iterdir())))
+    assert {json.loads(pattern) for pattern in patterns} == {
+        "^msg_[1-9a-f][0-9a-f]{0,12}$",
+        "^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$",
+        r"^(room|member|task|lease|record|coordinator|decision|barrier)\.",
+        "^[A-Z][0-9]+$",
+    }
 
 
 @pytest.mark.parametrize("name", ["entry.json", "verdict.json", "vectors.json"])

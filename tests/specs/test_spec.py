@@ -42,7 +42,7 @@ def test_the_task_diagram_is_the_table_of_moves():
 def test_the_table_of_messages_has_each_field_with_its_need_and_default():
     table = {}
     for names, cell in re.findall(r"^\| (`.+?`) \|(.*)\|$", rule_text("E8"), re.MULTILINE):
-        parts = re.findall(r"(\*\*)?`(\w+)`([^`]*)", cell)
+        parts = re.findall(r"(\*\*)?`(\w+)`([^`*]*)", cell)
         for name in re.findall(r"`(.+?)`", names):
             table[name] = {
                 field: "required" if bold else default_in(rest) for bold, field, rest in parts
