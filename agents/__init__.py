@@ -20,12 +20,21 @@ if TYPE_CHECKING:
     from roomlog.agents.errors import Refused as Refused
     from roomlog.agents.errors import TaskFailed as TaskFailed
     from roomlog.agents.errors import UnknownAgentWarning as UnknownAgentWarning
+    from roomlog.agents.fence import StaleToken as StaleToken
+    from roomlog.agents.fence_file import FencedFile as FencedFile
+    from roomlog.agents.fence_sql import fence_row as fence_row
+    from roomlog.agents.fence_sql import fence_row_async as fence_row_async
     from roomlog.agents.inbox import Message as Message
     from roomlog.agents.joining import join as join
     from roomlog.agents.leader import Leader as Leader
     from roomlog.agents.leases import Lease as Lease
     from roomlog.agents.room import Room as Room
     from roomlog.agents.speaker import Record as Record
+    from roomlog.agents.sync import SyncLease as SyncLease
+    from roomlog.agents.sync import SyncTask as SyncTask
+    from roomlog.agents.sync_room import SyncLeader as SyncLeader
+    from roomlog.agents.sync_room import SyncRoom as SyncRoom
+    from roomlog.agents.sync_room import join_sync as join_sync
     from roomlog.agents.tasks import TaskHandle as TaskHandle
 
 _NAMES = {
@@ -36,12 +45,17 @@ _NAMES = {
         *("BarrierAborted", "DecisionFailed", "Deposed", "GiveUp", "LeaseLost", "NotFound"),
         *("Park", "Refused", "TaskFailed", "UnknownAgentWarning"),
     ),
+    "fence": ("StaleToken",),
+    "fence_file": ("FencedFile",),
+    "fence_sql": ("fence_row", "fence_row_async"),
     "inbox": ("Message",),
     "joining": ("join",),
     "leader": ("Leader",),
     "leases": ("Lease",),
     "room": ("Room",),
     "speaker": ("Record",),
+    "sync": ("SyncLease", "SyncTask"),
+    "sync_room": ("SyncLeader", "SyncRoom", "join_sync"),
     "tasks": ("TaskHandle",),
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}

@@ -1,6 +1,6 @@
 """The writes that a member and a coordinator have in common. A coordinator's are fenced."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -111,7 +111,8 @@ class Speaker:
         """Write `change(value)`, reading and calling it again whenever another writer is first."""
         while True:
             record = await self.get(key)
-            value = copy_of(change(record.value))
+            changed = change(record.value)
+            value = copy_of(await changed if isinstance(changed, Awaitable) else changed)
             try:
                 return Record(value, await self.put(key, value, version=record.version))
             except Refused as refusal:

@@ -34,6 +34,8 @@ class _ThreadPerCall(Executor):
 
 
 _EXECUTOR = _ThreadPerCall()
+# A blocking caller lends its own thread for the length of its call.
+RUNNER: contextvars.ContextVar[Executor | None] = contextvars.ContextVar("runner", default=None)
 
 
 def is_async(function: Callable[..., object]) -> bool:
@@ -43,8 +45,10 @@ def is_async(function: Callable[..., object]) -> bool:
 
 
 def in_thread(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> asyncio.Future[T]:
-    work = partial(contextvars.copy_context().run, function, *args, **kwargs)
-    return asyncio.get_running_loop().run_in_executor(_EXECUTOR, work)
+    context = contextvars.copy_context()
+    context.run(RUNNER.set, None)
+    work = partial(context.run, function, *args, **kwargs)
+    return asyncio.get_running_loop().run_in_executor(RUNNER.get() or _EXECUTOR, work)
 
 
 async def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,207 @@
+"""Leases and tasks as blocking code holds them.
+
+A thread cannot be cancelled. It learns of a loss from `check()`, from its next call to the room,
+and at the end of its `with` block.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from roomlog.agents import threads
+from roomlog.agents.attempt import Task
+from roomlog.agents.errors import LeaseLost
+from roomlog.agents.held import INSIDE, Held
+from roomlog.agents.leases import Lease, LeaseRequest
+from roomlog.agents.sync_portal import Facade, Portal, RoomLeft
+from roomlog.agents.values import copy_of
+from roomlog.protocol.verdicts import LateResult, Step
+
+T = TypeVar("T")
+H = TypeVar("H", bound=Held)
+S = TypeVar("S", bound=Held)
+
+
+class SyncHeld(Facade[H], Held):
+    def __init__(self, portal: Portal, inner: H) -> None:
+        Facade.__init__(self, portal, inner)
+        Held.__init__(self, inner._link, inner._holding)
+
+    def lost(self, timeout_seconds: float | None = None) -> LeaseLost | None:  # type: ignore[override]
+        """Wait until this is no longer held and return the reason, or None if time runs out first.
+
+        It serves as a `time.sleep` that ends with the lease.
+        """
+        try:
+            self.check()
+            with suppress(TimeoutError, RoomLeft):
+                self._portal.call(self._inner.lost, timeout_seconds, guarded=False)
+            self.check()
+        except LeaseLost as loss:
+            return loss
+        return None
+
+
+class SyncLease(SyncHeld[Lease]):
+    """A lease that renews itself, however long its holder blocks, until it is released or lost."""
+
+    def __init__(self, portal: Portal, inner: Lease) -> None:
+        super().__init__(portal, inner)
+        self.resources = inner.resources
+        self.mode = inner.mode
+
+    def release(self) -> None:
+        """Give it back. Raises `LeaseLost` if it had been lost; releasing twice is harmless."""
+        try:
+            self._portal.call(self._inner.release, guarded=False)
+        except RoomLeft:
+            if self._holding.error is not None:
+                raise self._holding.error from None
+
+
+class Block(Generic[H, S]):
+    """The `with` form of an `async with` that holds something."""
+
+    def __init__(
+        self,
+        portal: Portal,
+        inner: AbstractAsyncContextManager[H],
+        view: Callable[[Portal, H], S],
+        timeout_seconds: float | None = None,
+    ) -> None:
+        self._portal, self._inner, self._view = portal, inner, view
+        self._timeout_seconds = timeout_seconds
+
+    def __enter__(self) -> S:
+        self._held = held = self._portal.call(
+            self._inner.__aenter__,
+            self._timeout_seconds,
+            waiting_for="the coordinator's seat",  # a lease has `wait_seconds` instead
+            undo=lambda _: self._inner.__aexit__(None, None, None),
+        )
+        INSIDE.set((*INSIDE.get(), (held._link, held._holding)))
+        return self._view(self._portal, held)
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        holding = self._held._holding
+        INSIDE.set(tuple(each for each in INSIDE.get() if each[1] is not holding))
+        if self._portal.forked:  # the parent holds it still
+            return
+        with suppress(LeaseLost, RoomLeft):
+            self._portal.call(partial(self._inner.__aexit__, None, None, None), guarded=False)
+        if error is None and holding.error is not None:  # else the block's own error says more
+            raise holding.error
+
+
+class SyncLeaseRequest(Block[Lease, SyncLease]):
+    """Use it in `with`, or call `acquire` for a lease that you release yourself."""
+
+    def __init__(self, portal: Portal, request: LeaseRequest) -> None:
+        super().__init__(portal, request, SyncLease)
+        self._request = request
+
+    def acquire(self) -> SyncLease:
+        return SyncLease(self._portal, self._portal.call(lambda: self._request, undo=Lease.release))
+
+
+class SyncTask(SyncHeld[Task]):
+    """What a plain `def` handler gets: a `Task` whose methods block."""
+
+    def __init__(self, portal: Portal, inner: Task) -> None:
+        super().__init__(portal, inner)
+        self.id = inner.id
+        self.payload: Any = inner.payload
+        self.attempt = inner.attempt
+        self.resources = inner.resources
+        self.required_steps = inner.required_steps
+        self._stopped = False  # nobody waits for the handler any more
+        self._knows_it_lost = False
+        self._awaited = False  # the handler turned out to be a wrapper around an `async def`
+
+    @property
+    def steps(self) -> dict[str, Step]:
+        """The last word on each step, from this attempt and earlier ones."""
+        return self._read(lambda: self._inner.steps)
+
+    @property
+    def late_results(self) -> list[LateResult]:
+        """What former holders finished too late. The one with no `step` is the whole task's."""
+        return self._read(lambda: self._inner.late_results)
+
+    def _read(self, field: Callable[[], T]) -> T:
+        return field() if self._awaited else self._portal.make(field)
+
+    def key(self, step: str) -> str:
+        """An idempotency key for an outside service: the same on every attempt at this step."""
+        return self._inner.key(step)
+
+    def check(self) -> None:
+        """Raise `LeaseLost` once the task is lost, cancelled or past its time limit."""
+        try:
+            if self._stopped and self._holding.error is None:
+                raise self._holding.loss("it ran past its time limit, or its worker stopped")
+            super().check()
+        except LeaseLost:
+            self._knows_it_lost = True
+            raise
+
+    def lost(self, timeout_seconds: float | None = None) -> Any:
+        return self._inner.lost() if self._awaited else super().lost(timeout_seconds)
+
+    def step(
+        self,
+        name: str,
+        effect: Callable[..., Any],
+        /,
+        *args: Any,
+        reconcile: Callable[[str], Any] | None = None,
+        once: bool = False,
+        returns: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """As `Task.step`. A plain `effect` or `reconcile` runs in the calling thread."""
+        options: dict[str, Any] = {"reconcile": reconcile, "once": once, "returns": returns}
+        step = partial(self._inner.step, name, effect, *args, **options, **kwargs)
+        if self._awaited:
+            return step()
+        self.check()
+        try:
+            return self._portal.call(step)
+        except (LeaseLost, RoomLeft):
+            self.check()
+            raise
+
+    def _report_late(self, finished: asyncio.Future[Any]) -> None:
+        # What a handler returns once it knows of the loss is how it gave up, not a result.
+        if finished.cancelled() or finished.exception() is not None or self._knows_it_lost:
+            return
+        result = finished.result()
+        if inspect.iscoroutine(result):
+            result.close()
+            return
+        with suppress(ValueError):  # a result that is not JSON has nobody left to complain to
+            fields = {"type": "task.complete", "task_id": self.id, "token": self.token}
+            self._link.outbox.tell(fields | {"result": copy_of(result)})
+
+
+def as_async_handler(handler: Callable[[Any], Any]) -> Callable[[Task], Awaitable[Any]]:
+    """Run `handler` in a thread of its own for each task, while the loop renews the lease."""
+
+    async def handle(task: Task) -> Any:
+        view = SyncTask(Portal(asyncio.get_running_loop()), task)
+        running = threads.in_thread(handler, view)
+        try:
+            result = await asyncio.shield(running)
+        except asyncio.CancelledError:
+            view._stopped = True
+            running.add_done_callback(view._report_late)
+            raise
+        if not inspect.isawaitable(result):
+            return result
+        view._awaited = True
+        return await result
+
+    return handle

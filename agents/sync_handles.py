@@ -1,0 +1,62 @@
+"""Blocking forms of the things that one waits on. A wait that runs out raises `TimeoutError`."""
+
+from functools import partial
+from typing import Any
+
+from roomlog.agents.barriers import Barrier, Passage
+from roomlog.agents.decisions import Decision
+from roomlog.agents.sync_portal import Facade, blocking
+from roomlog.agents.tasks import TaskHandle
+
+
+class SyncTaskHandle(Facade[TaskHandle]):
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    status = blocking(TaskHandle.status)
+    cancel = blocking(TaskHandle.cancel)
+    retry = blocking(TaskHandle.retry)
+
+    def result(self, model: Any = None, *, timeout_seconds: float | None = None) -> Any:
+        """Wait for the result. Raises `TaskFailed` if the task dies, expires or is cancelled."""
+        wait = partial(self._inner.result, model)
+        return self._portal.call(wait, timeout_seconds, waiting_for=f"task {self.id}")
+
+
+class SyncDecision(Facade[Decision]):
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    status = blocking(Decision.status)
+    vote = blocking(Decision.vote)
+
+    def commit(self, *, timeout_seconds: float | None = None) -> str:
+        """Wait for a quorum, make its choice final and return it. For `commit="proposer"`."""
+        what = f"proposal {self.id}"
+        return self._portal.call(self._inner.commit, timeout_seconds, waiting_for=what)
+
+    def result(self, *, timeout_seconds: float | None = None) -> str:
+        """Wait for the committed choice. Raises `DecisionFailed` if the vote's deadline passes."""
+        what = f"proposal {self.id}"
+        return self._portal.call(self._inner.result, timeout_seconds, waiting_for=what)
+
+
+class SyncBarrier(Facade[Barrier]):
+    @property
+    def phase(self) -> str:
+        return self._inner.phase
+
+    status = blocking(Barrier.status)
+    resolve = blocking(Barrier.resolve)
+
+    def checkin(self, payload: Any = None, *, timeout_seconds: float | None = None) -> Passage:
+        """Check in and wait for the release. A time-out does not take the check-in back."""
+        wait = partial(self._inner.checkin, payload)
+        return self._portal.call(wait, timeout_seconds, waiting_for=f"barrier {self.phase}")
+
+    def result(self, *, timeout_seconds: float | None = None) -> Passage:
+        """Wait for the release without checking in."""
+        what = f"barrier {self.phase}"
+        return self._portal.call(self._inner.result, timeout_seconds, waiting_for=what)

@@ -1,0 +1,188 @@
+"""The one way from a blocking thread into the harness's event loop."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor, Future
+from contextlib import ExitStack, suppress
+from functools import partial, wraps
+from queue import Empty, SimpleQueue
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+from roomlog.agents import threads
+from roomlog.agents.held import INSIDE, Interrupt
+from roomlog.agents.values import check_seconds
+from roomlog.bus.errors import RoomlogError
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_POLL_SECONDS = 0.5  # a loop that closes tells nobody
+
+
+class RoomLeft(RoomlogError):
+    def __str__(self) -> str:
+        return "this agent has left the room"
+
+
+class _Caller(Executor):
+    """Runs a user's functions in the thread that waits, where its connections and locks work."""
+
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*args, **kwargs))
+                except StopIteration as error:  # asyncio cannot carry it in a future
+                    future.set_exception(RuntimeError(repr(error)))
+                except Exception as error:
+                    future.set_exception(error)
+
+        self.jobs.put(run)
+        return future
+
+
+class Portal:
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._pid = os.getpid()
+        self._calls: set[asyncio.Task[Any]] = set()  # the loop itself holds tasks only weakly
+
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def call(
+        self,
+        start: Callable[[], Awaitable[T]],
+        timeout_seconds: float | None = None,
+        *,
+        waiting_for: str = "the room",
+        undo: Callable[[T], Awaitable[object]] | None = None,
+        guarded: bool = True,
+        lend_thread: bool = True,
+    ) -> T:
+        """Await `start()` on the loop. Ctrl-C cancels it; `undo` gets a result that came anyway.
+
+        A `guarded` call raises `LeaseLost` once a lease around it is lost. One that is not is
+        clean-up, which nothing cancels.
+        """
+        self.check_thread()
+        if timeout_seconds is not None:
+            check_seconds("timeout_seconds", timeout_seconds, zero=True)
+        caller = _Caller()
+        started: list[asyncio.Task[T]] = []
+
+        async def run() -> T:
+            threads.RUNNER.set(caller if lend_thread else None)
+            limit = asyncio.timeout(timeout_seconds)
+            try:
+                with self._interrupts() if guarded else ExitStack():
+                    async with limit:
+                        return await start()
+            except TimeoutError:
+                if not limit.expired():
+                    raise
+                raise TimeoutError(f"waited {timeout_seconds:g} s for {waiting_for}") from None
+
+        def begin() -> None:
+            started.append(self._spawn(run()))
+            started[0].add_done_callback(lambda _: caller.jobs.put(None))
+
+        async def abandon() -> None:
+            for task in started:
+                task.cancel()
+                with suppress(Exception):
+                    result = await task
+                    if undo is not None:
+                        await undo(result)
+
+        try:
+            self.soon(begin)
+            self._serve(caller)
+        except BaseException:
+            if guarded:
+                self.soon(lambda: self._spawn(abandon()))
+            raise
+        if started[0].cancelled():
+            raise RoomLeft
+        return started[0].result()
+
+    def make(self, factory: Callable[[], T]) -> T:
+        """Call a plain function that reads the loop's own data."""
+
+        async def run() -> T:
+            return factory()
+
+        return self.call(run)
+
+    def soon(self, callback: Callable[[], object]) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self.loop.call_soon_threadsafe(callback)
+
+    def _spawn(self, work: Any) -> asyncio.Task[Any]:
+        task = self.loop.create_task(work)
+        self._calls.add(task)
+        task.add_done_callback(self._calls.discard)
+        return task
+
+    def _serve(self, caller: _Caller) -> None:
+        while True:
+            closed = self.loop.is_closed()
+            try:
+                job = caller.jobs.get(timeout=0 if closed else _POLL_SECONDS)
+            except Empty:
+                if closed:
+                    raise RoomLeft from None
+                continue
+            if job is None:
+                return
+            job()
+
+    def _interrupts(self) -> ExitStack:
+        with ExitStack() as stack:
+            for link, holding in dict.fromkeys(INSIDE.get()):
+                if link.loop is self.loop:
+                    if holding.error is not None:
+                        raise type(holding.error)(*holding.error.args)
+                    stack.enter_context(Interrupt(link, holding))
+            return stack.pop_all()
+
+    def check_thread(self) -> None:
+        if self.forked:
+            raise RuntimeError("a room does not survive a fork: join again in the child process")
+        try:
+            running = asyncio.get_running_loop()
+        except RuntimeError:
+            return
+        if running is self.loop:
+            raise RuntimeError(
+                "a blocking call from an `async def` handler would stop its own event loop: "
+                "make the handler a plain `def`, or use join() throughout"
+            )
+
+
+class Facade(Generic[T]):
+    """The blocking form of one of the harness's objects."""
+
+    def __init__(self, portal: Portal, inner: T) -> None:
+        self._portal = portal
+        self._inner = inner
+
+
+def blocking(
+    method: Callable[Concatenate[Any, P], Awaitable[T]], *, lend_thread: bool = True
+) -> Callable[Concatenate[Any, P], T]:
+    """An async method as a `Facade`'s, with the same signature and docstring."""
+
+    @wraps(method)
+    def call(self: Facade[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        start = partial(method, self._inner, *args, **kwargs)
+        return self._portal.call(start, lend_thread=lend_thread)
+
+    return call

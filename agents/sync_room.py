@@ -1,0 +1,266 @@
+"""`join_sync`: the same harness, on an event loop in a thread of its own."""
+
+import asyncio
+import atexit
+import threading
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import partial
+from typing import Any, Literal, Self, TypeVar
+
+from roomlog.agents import threads
+from roomlog.agents.inbox import Message
+from roomlog.agents.joining import DEFAULT_TIMEOUT_SECONDS, join
+from roomlog.agents.leader import Leader
+from roomlog.agents.room import Room
+from roomlog.agents.speaker import Record, Speaker
+from roomlog.agents.sync import Block, SyncHeld, SyncLeaseRequest
+from roomlog.agents.sync_handles import SyncBarrier, SyncDecision, SyncTaskHandle
+from roomlog.agents.sync_portal import Facade, Portal, blocking
+from roomlog.protocol.messages import DEFAULT_LEASE_SECONDS, Mode
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Speaker)
+
+
+class SyncSpeaker(Facade[S]):
+    send = blocking(Speaker.send)
+    get = blocking(Speaker.get)
+    put = blocking(Speaker.put)
+
+    def announce(
+        self,
+        payload: Any = None,
+        *,
+        task_id: str | None = None,
+        capabilities: Iterable[str] = (),
+        required_steps: Iterable[str] = (),
+        depends_on: Iterable[str | SyncTaskHandle] = (),
+        resources: Iterable[str] = (),
+        max_attempts: int = 3,
+        start_within_seconds: float | None = None,
+        ack: Literal["auto", "producer"] = "auto",
+        in_reply_to: str | None = None,
+    ) -> SyncTaskHandle:
+        """Offer a task. Announcing the same `task_id` and payload again is harmless."""
+        parents = [depends_on] if isinstance(depends_on, str | SyncTaskHandle) else depends_on
+        announce = partial(
+            self._inner.announce,
+            payload,
+            task_id=task_id,
+            capabilities=capabilities,
+            required_steps=required_steps,
+            depends_on=[each.id if isinstance(each, SyncTaskHandle) else each for each in parents],
+            resources=resources,
+            max_attempts=max_attempts,
+            start_within_seconds=start_within_seconds,
+            ack=ack,
+            in_reply_to=in_reply_to,
+        )
+        return SyncTaskHandle(self._portal, self._portal.call(announce))
+
+    def task(self, task_id: str) -> SyncTaskHandle:
+        """A task that anyone announced."""
+        return SyncTaskHandle(self._portal, self._inner.task(task_id))
+
+    def update(self, key: str, change: Callable[[Any], Any]) -> Record:
+        """Write `change(value)`, reading and calling it again whenever another writer is first."""
+        return self._portal.call(partial(self._inner.update, key, partial(threads.call, change)))
+
+    def propose(
+        self,
+        question: str,
+        voters: Iterable[str],
+        *,
+        within_seconds: float,
+        options: Iterable[str] = ("yes", "no"),
+        quorum: int | None = None,
+        proposal_id: str | None = None,
+        commit: Literal["auto", "proposer"] = "auto",
+    ) -> SyncDecision:
+        """Put a question to a vote. Asking again under the same `proposal_id` rejoins that vote."""
+        propose = partial(
+            self._inner.propose,
+            question,
+            voters,
+            within_seconds=within_seconds,
+            options=options,
+            quorum=quorum,
+            proposal_id=proposal_id,
+            commit=commit,
+        )
+        return SyncDecision(self._portal, self._portal.call(propose))
+
+    def decision(self, proposal_id: str) -> SyncDecision:
+        """A proposal that anyone made."""
+        return SyncDecision(self._portal, self._inner.decision(proposal_id))
+
+    def open_barrier(
+        self, phase: str, roster: Iterable[str], *, within_seconds: float, quorum: int | None = None
+    ) -> SyncBarrier:
+        """Wait for all of `roster`. At the deadline a `quorum` goes on, or else a person rules."""
+        opening = partial(
+            self._inner.open_barrier, phase, roster, within_seconds=within_seconds, quorum=quorum
+        )
+        return SyncBarrier(self._portal, self._portal.call(opening))
+
+    def barrier(self, phase: str) -> SyncBarrier:
+        """A barrier that anyone has opened, or will."""
+        return SyncBarrier(self._portal, self._inner.barrier(phase))
+
+
+class SyncLeader(SyncHeld[Leader], SyncSpeaker[Leader]):
+    """Writes as a room does, but each write carries `epoch` and `token`, or raises `Deposed`."""
+
+    directive = blocking(Leader.directive)
+
+    @property
+    def epoch(self) -> int:
+        return self._inner.epoch
+
+
+class _Stay:
+    """The thread whose loop is in the room."""
+
+    def __init__(self, joining: AbstractAsyncContextManager[Room]) -> None:
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self.portal = Portal(self._runner.get_loop())
+        self.joined: Future[Room] = Future()
+        self._leaving = asyncio.Event()
+        self._gone = threading.Event()
+        self._task = self.portal.loop.create_task(self._stay(joining))
+        threading.Thread(target=self._run, name="roomlog", daemon=True).start()
+
+    async def _stay(self, joining: AbstractAsyncContextManager[Room]) -> None:
+        async with joining as room:
+            self.joined.set_result(room)
+            await self._leaving.wait()
+
+    def _run(self) -> None:
+        try:
+            with self._runner, suppress(asyncio.CancelledError):
+                self.portal.loop.run_until_complete(self._task)
+        except BaseException as error:
+            if self.joined.done():
+                raise
+            self.joined.set_exception(error)
+        finally:
+            self._gone.set()
+
+    def _stop(self) -> None:
+        if self.joined.done():
+            self._leaving.set()
+        else:
+            self._task.cancel()
+
+    def end(self) -> None:
+        atexit.unregister(self.end)
+        if not self.portal.forked:
+            self.portal.check_thread()
+            self.portal.soon(self._stop)
+            self._gone.wait()
+
+
+class SyncRoom(SyncSpeaker[Room]):
+    """Made by `join_sync`. It has each method of `Room`, and any thread may call them."""
+
+    def __init__(self, stay: _Stay, room: Room) -> None:
+        super().__init__(stay.portal, room)
+        self._stay = stay
+        self.name = room.name
+        self.agent = room.agent
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        self.leave()
+
+    def leave(self) -> None:
+        """Release all that this agent holds, and end every call that waits in another thread."""
+        self._stay.end()
+
+    @property
+    def last_id(self) -> str:
+        """The id of the last entry that this agent has read."""
+        return self._inner.last_id
+
+    status = blocking(Room.status)
+    post = blocking(Room.post)
+    work = blocking(Room.work, lend_thread=False)  # handlers run side by side
+    handle = blocking(Room.handle)
+
+    def lease(
+        self,
+        *resources: str,
+        mode: Mode = "exclusive",
+        lease_seconds: float = DEFAULT_LEASE_SECONDS,
+        wait_seconds: float = 0,
+        note: str | None = None,
+    ) -> SyncLeaseRequest:
+        """`with room.lease(...) as lease` holds all of `resources` or none, and renews itself.
+
+        If it is lost, `lease.check()`, each call to the room in the block, and the block's end
+        raise `LeaseLost`.
+        """
+        request = self._inner.lease(
+            *resources, mode=mode, lease_seconds=lease_seconds, wait_seconds=wait_seconds, note=note
+        )
+        return SyncLeaseRequest(self._portal, request)
+
+    def lead(self, *, timeout_seconds: float | None = None) -> Block[Leader, SyncLeader]:
+        """`with room.lead() as leader` waits to be elected, and resigns at the end."""
+        return Block(self._portal, self._inner.lead(), SyncLeader, timeout_seconds)
+
+    def proposals(
+        self, *, timeout_seconds: float | None = None
+    ) -> Generator[SyncDecision, None, None]:
+        """Each open proposal that awaits this agent's vote. The time-out is for each one."""
+        proposals = self._iterate(self._inner.proposals(), timeout_seconds, "a proposal")
+        return (SyncDecision(self._portal, decision) for decision in proposals)
+
+    def messages(
+        self, *types: str, after: str | None = None, timeout_seconds: float | None = None
+    ) -> Generator[Message, None, None]:
+        """As `Room.messages`. The time-out is for each one."""
+        return self._iterate(
+            self._inner.messages(*types, after=after), timeout_seconds, "a message"
+        )
+
+    def _iterate(
+        self, items: AsyncGenerator[T, None], timeout_seconds: float | None, what: str
+    ) -> Generator[T, None, None]:
+        # Once this is dropped, the loop closes `items` as it does any async generator.
+        while True:
+            yield self._portal.call(partial(anext, items), timeout_seconds, waiting_for=what)
+
+
+def join_sync(
+    room: str | None = None,
+    agent: str | None = None,
+    url: str | None = None,
+    *,
+    capabilities: Iterable[str] = (),
+    heartbeat_seconds: float | None = None,
+    remember_seconds: float | None = None,
+    timeout_seconds: float | None = DEFAULT_TIMEOUT_SECONDS,
+) -> SyncRoom:
+    """`join` for blocking code. Use it in `with`, or call `leave()` on the room, as with a file."""
+    stay = _Stay(
+        join(
+            room,
+            agent,
+            url,
+            capabilities=capabilities,
+            heartbeat_seconds=heartbeat_seconds,
+            remember_seconds=remember_seconds,
+            timeout_seconds=timeout_seconds,
+        )
+    )
+    try:
+        atexit.register(stay.end)
+        return SyncRoom(stay, stay.joined.result())
+    except BaseException:
+        stay.end()
+        raise
