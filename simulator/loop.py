@@ -321,7 +321,7 @@ class VirtualLoop(asyncio.AbstractEventLoop):
 
 
 def run(main: Coroutine[Any, Any, T], *, seed: int = 0, limit_seconds: float = 86_400) -> T:
-    """Like `asyncio.run`, on virtual time. It also raises the first error that a callback raised."""
+    """Like `asyncio.run`, on virtual time. It also raises what a callback raised."""
     loop = VirtualLoop(seed)
     result = loop.run(main, limit_seconds=limit_seconds)
     if loop.errors:
