@@ -173,7 +173,8 @@ class _Archive:
                 raise self.foreign("it holds something else")
             self.unchecked -= len(there)
             data = data[len(there) :]
-        self._file.write(data)
+        if data:  # even an empty write would move the cursor to the end
+            self._file.write(data)
 
     def sync(self) -> None:
         self._file.flush()

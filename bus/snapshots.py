@@ -11,16 +11,20 @@ from roomlog.protocol.entry import Entry
 from roomlog.protocol.state import RoomState
 
 SNAPSHOT_EVERY = 1024
+_BYTES_AN_ENTRY = 1024
 _FINISH_SECONDS = 5.0
 
 logger = logging.getLogger("roomlog")
 
 
-def interval(state: RoomState, least: int) -> int:
-    """Entries between snapshots. It grows with the state, so their cost an entry does not."""
+def interval(state: RoomState, least: int, size: int = 0) -> int:
+    """Entries between snapshots. It grows with the state, so their cost an entry does not.
+
+    `size`, the bytes in the last snapshot, covers a state of few things with large payloads.
+    """
     parts = (state.tasks, state.leases, state.records, state.decisions, state.barriers)
-    size = sum(len(part) for part in parts) + len(state.keys.uses)
-    return least << (2 * size // least).bit_length()
+    things = sum(len(part) for part in parts) + len(state.members) + len(state.keys.uses)
+    return least << (max(2 * things, size // _BYTES_AN_ENTRY) // least).bit_length()
 
 
 class SnapshotWriter:
@@ -29,6 +33,7 @@ class SnapshotWriter:
         self._log = log
         self._agent = agent
         self._live = False
+        self._size = 0
         self._saving: asyncio.Task[None] | None = None
 
     def caught_up(self, state: RoomState, last: Entry | None, restored: int) -> None:
@@ -39,12 +44,14 @@ class SnapshotWriter:
 
     def consider(self, state: RoomState, entry: Entry) -> None:
         mine = self._live and self._agent in (None, entry.sender)
-        if mine and not entry.position % interval(state, self.every):
+        if mine and not entry.position % interval(state, self.every, self._size):
             self._save(state, entry)
 
     def _save(self, state: RoomState, last: Entry) -> None:
         if self._saving is None or self._saving.done():
-            self._saving = asyncio.create_task(self._store(last, snapshot.dump(state, last)))
+            data = snapshot.dump(state, last)
+            self._size = len(data)
+            self._saving = asyncio.create_task(self._store(last, data))
 
     async def _store(self, last: Entry, data: bytes) -> None:
         try:

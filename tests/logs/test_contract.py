@@ -10,15 +10,35 @@ import pytest
 
 from roomlog.bus import HistoryChanged, LogUnreachable, NoSuchRoom, open_log
 from roomlog.bus.checks import MAX_BODY_BYTES
+from roomlog.gateway import Gateway, Settings
 from roomlog.protocol.entry import Entry
+from support.gateway import issue, log_url_through
 from support.logs import fill, following, read_all
 
-BACK_ENDS = ["memory", "sqlite", "nats"]
+BACK_ENDS = ["memory", "sqlite", "nats", "ws"]
 
 
 @pytest.fixture(params=BACK_ENDS)
 def url(request):
     return request.getfixturevalue(f"{request.param}_url")
+
+
+@pytest.fixture
+async def ws_url(sqlite_url):
+    async with Gateway(sqlite_url, Settings(port=0, rate=1e6)) as gateway:
+        yield log_url_through(await gateway.issue("a"), gateway.url)
+
+
+@pytest.fixture
+def url_for(url, sqlite_url):
+    """The URL through which a sender other than `a` appends: a gateway wants its own token."""
+
+    async def url_for(sender):
+        if not url.startswith("ws:"):
+            return url
+        return log_url_through(await issue(sqlite_url, sender), "http://" + url.partition("@")[2])
+
+    return url_for
 
 
 async def test_an_empty_log(log):
@@ -27,10 +47,11 @@ async def test_an_empty_log(log):
     assert await log.load_snapshot() is None
 
 
-async def test_entries_are_numbered_and_stamped(log):
+async def test_entries_are_numbered_and_stamped(log, opened, url_for):
+    other = await opened(await url_for("B-2_c"))
     before = time.time_ns() // 1000
     assert await log.append("a", b"one") == 1
-    assert await log.append("B-2_c", b"two") == 2
+    assert await other.append("B-2_c", b"two") == 2
     after = time.time_ns() // 1000
     first, second = await log.read(0, 10)
     assert first == Entry(1, "a", first.ts, b"one")
@@ -134,8 +155,8 @@ async def test_odd_room_names_are_refused_alike(url):
             await open_log(url, room)
 
 
-async def test_rooms_are_separate(url, opened, room_name):
-    one, two = await opened(url), await opened(url, room_name + "-2")
+async def test_rooms_are_separate(url, url_for, opened, room_name):
+    one, two = await opened(url), await opened(await url_for("b"), room_name + "-2")
     await fill(one, 3)
     assert await two.append("b", b"x") == 1
     assert [entry.sender for entry in await read_all(two)] == ["b"]
