@@ -34,7 +34,7 @@ class LastPosition(_Frame, tag="last_position"):
 
 
 class LoadSnapshot(_Frame, tag="load_snapshot"):
-    pass
+    base: bool = False
 
 
 class Hello(_Frame, tag="hello"):

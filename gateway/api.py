@@ -25,7 +25,6 @@ from roomlog.protocol.entry import message_id
 from roomlog.protocol.names import normalise_resource
 
 BODY_SECONDS = 30.0
-_MAX_SCANNED = 50_000  # entries that one request may look through for those that pass its filter
 
 Handler = Callable[[Service, Visit, Request], Awaitable[Response]]
 
@@ -108,23 +107,21 @@ async def _get_messages(service: Service, visit: Visit, request: Request) -> Res
         async with _reading(service, visit, request, query.wait()) as (room, time_left):
             if fingerprint:
                 await room.check_history(after, fingerprint)
+            if query.text("after") is None:
+                after = await room.start_position()
             cursor = await Cursor.open(room, after, selection)
-            while not (items := await cursor.take(limit)):
-                if not cursor.behind and time_left():
-                    await cursor.wait(visit.credential.agent, time_left())
-                elif not cursor.behind or (cursor.position - after > _MAX_SCANNED):
-                    break
-            while selection and cursor.behind and cursor.position - after <= _MAX_SCANNED:
-                if not (space := limit - len(items)) or cursor.is_full(items):
-                    break
-                items += await cursor.take(space)
+            items = await cursor.take_page(limit)
+            while not items and not cursor.behind and time_left():
+                await cursor.wait(visit.credential.agent, time_left())
+                items = await cursor.take_page(limit)
             return json_text_response(cursor.page(items))
     except Problem as problem:
         if problem.code != "no_such_room" or fingerprint:
             raise
     # Nobody has to create a room before reading it.
-    empty = {"messages": [], "next": message_id(after), "fingerprint": None, "more": False}
-    return json_response(empty)
+    return json_response(
+        {"messages": [], "next": message_id(after), "fingerprint": None, "more": False}
+    )
 
 
 async def _get_rooms(service: Service, visit: Visit, request: Request) -> Response:

@@ -1,5 +1,6 @@
 """A client's place in a room's log."""
 
+import asyncio
 from typing import Self
 
 from roomlog.bus.checks import BATCH_BYTES
@@ -8,6 +9,7 @@ from roomlog.gateway.selection import EVERYTHING, Item, Selection
 from roomlog.protocol.entry import Entry, message_id
 
 _SCAN_ENTRIES = 1000
+_PAGE_SCAN_ENTRIES = 50_000
 
 
 class Cursor:
@@ -31,7 +33,7 @@ class Cursor:
     def move_to(self, entry: Entry) -> None:
         self.position, self._last = entry.position, entry
 
-    async def take(self, limit: int, max_bytes: int = BATCH_BYTES) -> list[Item]:
+    async def take(self, limit: int, max_bytes: int) -> list[Item]:
         """The next entries that pass the selection, from a stretch of bounded length."""
         selection, taken = self._selection, list[Item]()
         for item in await self.room.items(self.position, _SCAN_ENTRIES if selection else limit):
@@ -43,9 +45,15 @@ class Cursor:
                     break
         return taken
 
-    @staticmethod
-    def is_full(items: list[Item]) -> bool:
-        return sum(len(item.entry.body) for item in items) >= BATCH_BYTES
+    async def take_page(self, limit: int) -> list[Item]:
+        """As many as there are, within the bounds on one request's size and work."""
+        items, space, stop = list[Item](), BATCH_BYTES, self.position + _PAGE_SCAN_ENTRIES
+        while self.behind and len(items) < limit and space > 0 and self.position < stop:
+            items += (taken := await self.take(limit - len(items), space))
+            space -= sum(len(item.entry.body) for item in taken)
+            if self.behind:
+                await asyncio.sleep(0)
+        return items
 
     async def wait(self, agent: str, seconds: float) -> None:
         """Return when there may be something to take, or after `seconds`."""

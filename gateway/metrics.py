@@ -156,7 +156,7 @@ class Metrics:
 
     def watch(self, room: Room) -> None:
         tally = Tally(room.reader)
-        room.reader.listeners.append(tally)
+        room.reader.listen(tally)
         self._tallies[room] = tally.counts
 
     def render(self, rooms: list[Room], log_up: bool) -> bytes:

@@ -6,12 +6,12 @@ Checkpoints are a cache in this process. They are taken as entries are folded, l
 import asyncio
 import zlib
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from roomlog.bus import checks
 from roomlog.bus.errors import Trimmed
-from roomlog.bus.history import restore
+from roomlog.bus.history import restore, start_of
 from roomlog.bus.reader import Listener, Reader
 from roomlog.bus.snapshots import interval
 from roomlog.gateway.selection import Item
@@ -37,6 +37,7 @@ class Past(Listener):
         self._reader = reader
         self._checkpoints: dict[int, tuple[Entry, bytes]] = {}
         self._bytes = 0
+        self._size = 0  # of the last one, uncompressed
         self._spacing = CHECKPOINT_EVERY
         self._paused: list[_Replay] = []  # whoever read one page usually wants the next
         self._one_at_a_time = asyncio.Lock()
@@ -48,9 +49,10 @@ class Past(Listener):
         position = entry.position
         if position % self._spacing or position in self._checkpoints:
             return
-        if position % interval(state, CHECKPOINT_EVERY):
+        if position % interval(state, CHECKPOINT_EVERY, self._size):
             return
-        data = zlib.compress(snapshot.dump(state, entry), 1)
+        whole = snapshot.dump(state, entry)
+        self._size, data = len(whole), zlib.compress(whole, 1)
         self._checkpoints[position] = (entry, data)
         self._bytes += len(data) + len(entry.body)
         while self._bytes > CHECKPOINT_BYTES and len(self._checkpoints) > 1:
@@ -71,17 +73,20 @@ class Past(Listener):
 
     @asynccontextmanager
     async def _replay_to(self, position: int) -> AsyncIterator[_Replay]:
+        log = self._reader.log
         async with self._one_at_a_time:
-            replay = await self._nearest(position)
             try:
-                await self._advance(replay, position)
-            except Trimmed:
-                replay = await self._from_stored(position)
-                await self._advance(replay, position)
-            try:
+                try:
+                    replay = await self._advance(await self._nearest(position), position)
+                except Trimmed:  # only the log's own snapshots can say what the state was
+                    replay = await self._advance(_Replay(*await restore(log, position)), position)
                 yield replay
-            finally:
-                self._paused = [replay, *self._paused][:_KEPT_REPLAYS]
+            except Trimmed:
+                # The log keeps the entry that its base ends with, but that one's verdict is gone.
+                if base := await start_of(log):
+                    raise Trimmed(base.entry.position + 1) from None
+                raise
+            self._paused = [replay, *self._paused][:_KEPT_REPLAYS]
 
     async def _nearest(self, position: int) -> _Replay:
         best = max((each for each in self._checkpoints if each <= position), default=0)
@@ -100,18 +105,11 @@ class Past(Listener):
         last, data = self._checkpoints[best]
         return _Replay(snapshot.load(zlib.decompress(data), last), last)
 
-    async def _from_stored(self, position: int) -> _Replay:
-        """After a trim, only the log's own snapshot can say what the state was."""
-        stored = await self._reader.log.load_snapshot()
-        with suppress(snapshot.BadSnapshot):
-            if stored and (taken_at := snapshot.read_header(stored).position) > position:
-                raise Trimmed(taken_at + 1)
-        return _Replay(*await restore(self._reader.log, position))
-
-    async def _advance(self, replay: _Replay, position: int) -> None:
+    async def _advance(self, replay: _Replay, position: int) -> _Replay:
         while (left := position - replay.state.position) > 0:
             await self._step(replay, left)
             await asyncio.sleep(0)
+        return replay
 
     async def _step(self, replay: _Replay, limit: int) -> list[Judged]:
         log, state = self._reader.log, replay.state

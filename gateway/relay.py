@@ -130,9 +130,12 @@ class _Requests:
                 return wire.Position(ref, await room.log.append(self._visit.credential.agent, body))
             case wire.LastPosition():
                 await room.catch_up()
+                if self._visit.credential.role == "observer":  # who cannot post a tick
+                    await room.settle()
                 return wire.Position(ref, room.position)
-            case wire.LoadSnapshot():
-                return wire.Snapshot(ref, await room.log.load_snapshot())
+            case wire.LoadSnapshot(base=base):
+                load = room.log.load_base if base else room.log.load_snapshot
+                return wire.Snapshot(ref, await load())
             case wire.Read(after=after, limit=limit):
                 if not (0 <= after <= checks.MAX_POSITION and 1 <= limit <= wire.MAX_READ):
                     raise Problem("bad_request", f"cannot read {limit} entries after {after}")

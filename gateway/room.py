@@ -3,12 +3,16 @@
 import asyncio
 from collections.abc import Coroutine
 from contextlib import suppress
+from random import Random
 from typing import Any, TypeVar
 
-from roomlog.bus.errors import LogUnreachable, RoomlogError
+from roomlog.agents.background import Background
+from roomlog.agents.ticker import Ticker
+from roomlog.bus.errors import LogUnreachable, RoomlogError, Trimmed
 from roomlog.bus.log import Log
 from roomlog.bus.reader import Reader
 from roomlog.gateway.coalesced import Coalesced
+from roomlog.gateway.credentials import GATEWAY_AGENT
 from roomlog.gateway.feed import Feed
 from roomlog.gateway.past import Past
 from roomlog.gateway.problems import Problem, outcome_unknown
@@ -19,6 +23,7 @@ from roomlog.protocol.verdicts import Verdict
 
 T = TypeVar("T")
 _TICK_SECONDS = 2.0
+_CONFIRM_SECONDS = 3.0
 
 
 class Room:
@@ -29,7 +34,8 @@ class Room:
         self.feed = Feed(self.reader)
         self.past = Past(self.reader)
         self.watches = Watches(self.reader)
-        self.reader.listeners += [self.feed, self.past, self.watches]
+        self.reader.listen(self.feed, self.past, self.watches)
+        self._background = Background(self.reader.fail)
         # After it, a read shows every write that any gateway has answered.
         self.catch_up = Coalesced(self._catch_up)
         self._requests: set[asyncio.Task[Any]] = set()
@@ -44,6 +50,14 @@ class Room:
 
     async def start(self) -> None:
         await self.reader.start()
+        ticker = Ticker(self.reader, self._tick, self._background, Random())
+        self.reader.listen(ticker)
+        ticker.on_batch()
+
+    async def _tick(self) -> None:
+        sent_at = asyncio.get_running_loop().time()
+        await self.reader.reach(await self.log.append(GATEWAY_AGENT, b'{"type":"room.tick"}'))
+        self.reader.calibrate(sent_at)
 
     async def _catch_up(self) -> None:
         folded, asked_at = self.position, asyncio.get_running_loop().time()
@@ -57,15 +71,26 @@ class Room:
         """If a deadline is overdue, give its tick a moment, so that no read shows a dead lease."""
         due, position = self.reader.state.next_deadline, self.position
         if due is not None and due <= self.reader.now():
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_TICK_SECONDS):
-                    await self.reader.reach(position + 1)
+            await self._reach_within(position + 1, _TICK_SECONDS)
+
+    async def _reach_within(self, position: int, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.reader.reach(position)
 
     async def items(self, after: int, limit: int) -> list[Item]:
         limit = min(limit, self.position - after)
         if limit <= 0:
             return []
         return self.feed.after(after, limit) or await self.past.after(after, limit)
+
+    async def start_position(self) -> int:
+        """Where what can be read starts: 0, or the last entry that a compaction archived."""
+        try:
+            await self.items(0, 1)
+        except Trimmed as trimmed:
+            return trimmed.first - 1
+        return 0
 
     async def entry(self, position: int) -> Entry | None:
         if not 1 <= position <= self.position:
@@ -78,6 +103,8 @@ class Room:
 
     async def check_history(self, position: int, fingerprint: str | None) -> None:
         """Refuse a client whose last-seen entry is not in this log (rule A6)."""
+        if position > self.position:  # a cluster's new leader may be a moment behind
+            await self._reach_within(position, _CONFIRM_SECONDS)
         entry = await self.entry(position) if fingerprint else None
         changed = position and fingerprint and (entry is None or entry.fingerprint != fingerprint)
         if changed or position > self.position:
@@ -109,6 +136,7 @@ class Room:
 
     async def close(self) -> None:
         await self.reader.close()
+        await self._background.stop()
         await self.log.close()
         await self.catch_up.finish()
         for task in self._requests:

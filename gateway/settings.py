@@ -33,19 +33,19 @@ def is_loopback(host: str) -> bool:
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    host: str = Field("127.0.0.1", min_length=1)
-    port: int = Field(8750, ge=0, le=65535)
+    host: str = Field(default="127.0.0.1", min_length=1)
+    port: int = Field(default=8750, ge=0, le=65535)
     only_rooms: tuple[Annotated[str, AfterValidator(check_room_name)], ...] = ()
     allow_hosts: tuple[Annotated[str, AfterValidator(_host_name)], ...] = ()
     allow_origins: tuple[Annotated[str, AfterValidator(_origin)], ...] = ()
     tls_cert: FilePath | None = None
     tls_key: FilePath | None = None
-    max_body_bytes: int = Field(MAX_MESSAGE_BYTES, ge=1024, le=MAX_MESSAGE_BYTES)
-    rate: float = Field(500, gt=0)
-    max_connections: int = Field(4096, ge=1)
-    max_connections_each: int = Field(256, ge=1)
-    max_rooms: int = Field(128, ge=1)
-    slow_seconds: float = Field(10, gt=0)
+    max_body_bytes: int = Field(default=MAX_MESSAGE_BYTES, ge=1024, le=MAX_MESSAGE_BYTES)
+    rate: float = Field(default=500, gt=0)
+    max_connections: int = Field(default=4096, ge=1)
+    max_connections_each: int = Field(default=256, ge=1)
+    max_rooms: int = Field(default=128, ge=1)
+    slow_seconds: float = Field(default=10, gt=0)
 
     @model_validator(mode="after")
     def _key_needs_certificate(self) -> Self:
