@@ -17,7 +17,7 @@ from roomlog.bus import (
     nats_connection,
     open_log,
 )
-from roomlog.bus.jetstream_stream import Stream
+from roomlog.bus.jetstream_stream import RoomStream, Stream
 from roomlog.bus.local_nats import free_ports
 from support.logs import append_patiently, fill, following, read_all
 from support.nats import NatsServer
@@ -313,3 +313,51 @@ def test_a_missing_program_is_reported(tmp_path, monkeypatch):
     monkeypatch.setenv("ROOMLOG_NATS_SERVER", str(tmp_path / "absent"))
     with pytest.raises(LogUnreachable, match="not installed"):
         NatsServer(tmp_path)
+
+
+async def test_headers_count_towards_the_size_limit(log):
+    wire = log.connection.current
+    with pytest.raises(ValueError, match="max_payload"):
+        wire.publish(b"nowhere", b"x" * wire.max_payload, head=b"NATS/1.0\r\n\r\n")
+    assert await log.append("a", b"") == 1
+    assert log.connection.current is wire
+
+
+async def test_send_hides_a_refusal_that_append_reports(log):
+    await log.stream.call("UPDATE", log.stream.config() | {"max_msgs": 1})
+    await log.append("a", b"kept")
+    await log.send("a", b"lost without a word")
+    with pytest.raises(LogUnreachable, match="maximum messages"):
+        await log.append("a", b"refused")
+    assert [entry.body for entry in await read_all(log)] == [b"kept"]
+
+
+async def test_a_changed_setting_is_not_a_new_stream(log):
+    await fill(log, 2)
+    last_seen = (await read_all(log))[-1]
+    await log.stream.call("UPDATE", log.stream.config() | {"max_consumers": -1, "discard": "old"})
+    async with following(log, last_seen) as follower:
+        assert len(await follower.reaches(await log.append("a", b""))) == 1
+
+
+async def test_a_creator_with_other_settings_takes_the_stream_as_it_is(log):
+    await log.append("a", b"")
+    info = await log.stream.create(log.stream.config() | {"max_msgs": 5})
+    assert (info["config"]["max_msgs"], info["state"]["last_seq"]) == (-1, 1)
+
+
+async def test_a_servers_reply_can_land_in_a_room_under_any_name(log):
+    """Why `from` proves nothing among those with direct access: docs/production.md says so."""
+    log.connection.current.publish(b"$JS.API.INFO", b"", f"roomlog.{log.room}.boss".encode())
+    async with following(log) as follower:
+        [entry] = await follower.reaches(1)
+    assert (entry.sender, b"account_info_response" in entry.body) == ("boss", True)
+
+
+@pytest.mark.heavy
+async def test_more_rooms_than_one_page_of_names(nats_server, opened):
+    connection = (await opened(nats_server.url, "r0")).connection
+    for number in range(1, 1030):
+        stream = RoomStream(connection, f"r{number}")
+        await stream.call("CREATE", stream.config() | {"storage": "memory"})
+    assert await admin.list_rooms(nats_server.url) == sorted(f"r{n}" for n in range(1030))

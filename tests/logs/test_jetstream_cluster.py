@@ -53,3 +53,14 @@ async def test_creating_importing_and_trimming_on_three_replicas(nats_cluster, o
         assert (await stream.info())["config"]["num_replicas"] == 3
     await admin.delete_room(url, "copy")
     assert await admin.list_rooms(url) == [logs[0].room]
+
+
+async def test_kill_9_of_every_node_loses_nothing_acknowledged(nats_cluster, opened):
+    log = await opened(nats_cluster.url)
+    async with following(log) as follower:
+        positions = await fill(log, 300)
+        nats_cluster.kill()
+        await asyncio.to_thread(nats_cluster.start)
+        entries = await follower.reaches(await append_patiently(log, "a", b"after"))
+    assert [entries[position - 1].body for position in positions] == [b"%d" % n for n in range(300)]
+    assert entries == await read_all(log)
