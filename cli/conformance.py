@@ -22,6 +22,11 @@ def configure_conformance(parser: argparse.ArgumentParser) -> None:
         help="a program that behaves like `roomlog replay - --json` (default: roomlog itself)",
     )
     subject.add_argument(
+        "--agent",
+        metavar="CMD",
+        help="a live agent that speaks JSON lines: play the other members and judge its conduct",
+    )
+    subject.add_argument(
         "--where", action="store_true", help="print the folder of the spec, schema and vectors"
     )
     parser.add_argument(
@@ -41,6 +46,13 @@ def configure_conformance(parser: argparse.ArgumentParser) -> None:
         default=30.0,
         help="how long the program may be silent (default: 30)",
     )
+    parser.add_argument(
+        "--lease-seconds",
+        metavar="S",
+        type=_between(float, 1, 60),
+        default=3.0,
+        help="with --agent, the short lease that sets the pace; raise it if slow (default: 3)",
+    )
     parser.add_argument("--junit", metavar="FILE", type=Path, help="also write a JUnit XML report")
     parser.add_argument("--save", metavar="DIR", type=Path, help="keep each failing input here")
     add_json_option(parser)
@@ -50,7 +62,8 @@ def configure_conformance(parser: argparse.ArgumentParser) -> None:
         "examples:\n"
         "  roomlog conformance\n"
         "  roomlog conformance --command './my-reader --stdin' --junit conformance.xml\n"
-        "  roomlog conformance --command './my-reader --stdin' --only R5 --save failures"
+        "  roomlog conformance --command './my-reader --stdin' --only R5 --save failures\n"
+        "  roomlog conformance --agent './my-agent' --only worker"
     )
 
 
@@ -60,7 +73,7 @@ def run_conformance(args: argparse.Namespace) -> int:
         return DONE
     if args.junit is not None:
         _check_report_path(args.junit)
-    report = _check_reader(args)
+    report = _check_reader(args) if args.agent is None else _check_agent(args)
     if args.json:
         print_json(report.as_json())
     else:
@@ -91,6 +104,35 @@ def _check_reader(args: argparse.Namespace) -> Report:
     finally:
         _set_status_line("")
     return Report(args.command or "roomlog", results)
+
+
+def _check_agent(args: argparse.Namespace) -> Report:
+    import asyncio
+
+    from roomlog.simulator.conduct import check_agent, program
+    from roomlog.simulator.conduct_checks import CHECKS
+
+    if args.save is not None:
+        raise ValueError("--save is for readers; with --agent, --json shows each failure's lines")
+    checks = select(CHECKS, args.only) if args.only else CHECKS
+    done: list[Result] = []
+
+    def show_progress(result: Result) -> None:
+        done.append(result)
+        _set_status_line(f"{len(done)}/{len(checks)} {result.name}")
+
+    checking = check_agent(
+        checks,
+        program(_words(args.agent)),
+        lease_seconds=args.lease_seconds,
+        timeout_seconds=args.timeout_seconds,
+        jobs=args.jobs,
+        on_result=show_progress,
+    )
+    try:
+        return Report(args.agent, asyncio.run(checking))
+    finally:
+        _set_status_line("")
 
 
 def _set_status_line(text: str) -> None:

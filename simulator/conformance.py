@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import msgspec
 
@@ -53,10 +54,22 @@ def generated_cases(seeds: Iterable[int], length: int) -> Iterator[Case]:
         yield Case("generated", f"seed {seed}", (), lines, list(map(msgspec.json.decode, verdicts)))
 
 
-def select(cases: Sequence[Case], wanted: Sequence[str]) -> list[Case]:
+class _Named(Protocol):
+    @property
+    def group(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def rules(self) -> tuple[str, ...]: ...
+
+
+_N = TypeVar("_N", bound=_Named)
+
+
+def select(cases: Sequence[_N], wanted: Sequence[str]) -> list[_N]:
     """The cases that any of `wanted` names: by a rule, a group, or words in the name."""
 
-    def matches(case: Case, word: str) -> bool:
+    def matches(case: _Named, word: str) -> bool:
         if re.fullmatch(r"[A-Za-z]\d+", word):
             return word.upper() in case.rules
         return word == case.group if word in groups else word.lower() in case.name.lower()
