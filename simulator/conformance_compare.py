@@ -1,11 +1,11 @@
 """How two verdicts differ (rules V1, V2), and which rules that points to."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Hashable
+from typing import Any, cast
 
 import msgspec
 
-from roomlog.protocol.codec import canonical
 from roomlog.simulator.conformance_report import shorten
 from roomlog.simulator.vectors import Json
 
@@ -79,7 +79,7 @@ RULES_OF_TYPE = {
 
 def difference(expected: Json, actual: Json) -> str | None:
     """In words, or `None` if they are the same verdict."""
-    if canonical(expected) == canonical(actual):
+    if _frozen(expected) == _frozen(actual):
         return None
     expected, actual = _plain_verdict(expected), _plain_verdict(actual)
     fields = _differing_fields(expected, actual)
@@ -141,16 +141,27 @@ def _differing_fields(expected: Json, actual: Json) -> list[str]:
     names = list(expected | actual)
     if isinstance(actual.get("events", []), list):
         names = [name for name in names if name != "events"]
-    return [name for name in names if canonical(expected.get(name)) != canonical(actual.get(name))]
+    return [name for name in names if _frozen(expected.get(name)) != _frozen(actual.get(name))]
 
 
 def _differing_events(expected: Json, actual: Json) -> tuple[list[Any], list[Any]]:
     wanted, given = expected.get("events", []), actual.get("events", [])
     if not isinstance(given, list):
         return [], []
-    spelt = {canonical(event): event for event in wanted + given}
-    want, have = Counter(map(canonical, wanted)), Counter(map(canonical, given))
+    spelt = {_frozen(event): event for event in wanted + given}
+    want, have = Counter(map(_frozen, wanted)), Counter(map(_frozen, given))
     return [spelt[key] for key in want - have], [spelt[key] for key in have - want]
+
+
+def _frozen(value: Any) -> Hashable:
+    """Equal by rule E7. Not the codec's own function, which is among the things being checked."""
+    if isinstance(value, dict):
+        return frozenset((name, _frozen(item)) for name, item in value.items())
+    if isinstance(value, list):
+        return tuple(map(_frozen, value))
+    if isinstance(value, bool):
+        return b"true" if value else b"false"
+    return float(value) if isinstance(value, int) else cast(Hashable, value)
 
 
 def _show(verdict: Json, name: str) -> str:

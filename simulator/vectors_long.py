@@ -119,9 +119,9 @@ def _attempts() -> Vector:
     script = _Script("a task remembers its last 100 attempts", "T15")
     script.announce()
     leases = []
-    for _ in range(101):
+    for _ in range(102):
         leases.append(script.claim())
         script.revoke(leases[-1])
-    script.step(leases[0], "s", "succeeded", _STALE)
-    script.step(leases[1], "s", "succeeded", {**_STALE, "kept": True})
+    script.step(leases[1], "s", "succeeded", _STALE)
+    script.step(leases[2], "s", "succeeded", {**_STALE, "kept": True})
     return script.vector

@@ -1,0 +1,139 @@
+"""Sections 9 and 10 of the spec."""
+
+from types import SimpleNamespace
+
+from plain_leases import Refusal, refuse_if
+
+
+class Agreement:
+    def record_put(self, message):
+        key = message["key"]
+        version = self.records.get(key, 0)
+        refuse_if(message["version"] != version, "version_conflict", version=version)
+        if not version:
+            self.need_room("records", self.records)
+        self.records[key] = version + 1
+        self.forgetting.pop(("record", key), None)
+        if "value" not in message:
+            self.forget_later(("record", key), lambda: self.records.pop(key))
+        return {"version": version + 1}
+
+    def seat(self):
+        return next((each for each in self.requests.values() if each.epoch), None)
+
+    def coordinator(self):
+        return self.seat() and self.seat().holder
+
+    def coordinator_heartbeat(self, message):
+        if message["epoch"] == self.epoch:
+            return self.coordinator_directive(message)
+        if seat := self.seat():
+            left = self.remaining(seat.deadline)
+            raise Refusal("seat_taken", epoch=self.epoch, holder=seat.holder, **left)
+        refuse_if(not self.members[self.sender].candidate, "not_eligible")
+        turn = self.vacant_since + self.n * sum(
+            name < self.sender and member.candidate and self.now < member.heard + 3 * self.n
+            for name, member in self.members.items()
+        )
+        refuse_if(self.now < turn, "not_your_turn", **self.remaining(turn))
+        self.epoch += 1
+        bid = self.new_request(3 * self.n, epoch=self.epoch, session=message.get("session"))
+        return {"epoch": self.epoch, "elected": True, **self.grant(bid)}
+
+    def coordinator_directive(self, message):
+        self.extend(self.seat())
+        return {"epoch": self.epoch}
+
+    def coordinator_resign(self, message):
+        self.end(self.seat(), "released")
+        return {"epoch": self.epoch}
+
+    def decide(self, decision, state, choice=None):
+        decision.now, key = {"state": state, "choice": choice}, ("decision", decision.id)
+        self.event(f"decision.{state}", proposal_id=decision.id, choice=choice)
+        self.deadlines.pop(key, None)
+        if state == "locked":
+            self.at(decision.deadline + 3 * self.n, key, lambda: self.decide(decision, "failed"))
+        else:
+            self.forget_later(key, lambda: self.decisions.pop(decision.id))
+
+    def decision_propose(self, message):
+        name = message["proposal_id"]
+        if name in self.decisions:
+            raise Refusal("already_exists", **self.decisions[name].now)
+        self.need_room("decisions", self.decisions)
+        self.decisions[name] = new = SimpleNamespace(id=name, terms=message, by=self.sender)
+        new.now, new.votes, new.deadline = {"state": "open"}, {}, self.expiry(message)
+        self.at(new.deadline, ("decision", name), lambda: self.decide(new, "failed"))
+        return new.now | self.strangers(message["voters"])
+
+    def decision_vote(self, message):
+        refuse_if(message["proposal_id"] not in self.decisions, "unknown_proposal")
+        decision, choice = self.decisions[message["proposal_id"]], message["choice"]
+        terms, now = decision.terms, decision.now
+        refuse_if(self.sender not in terms["voters"], "not_eligible", **now)
+        refuse_if(self.sender in decision.votes, "already_voted", **now)
+        refuse_if(self.now >= decision.deadline, "deadline_passed", **now)
+        refuse_if(now["state"] == "committed", "already_decided", **now)
+        refuse_if(choice not in (terms.get("options") or [choice]), "invalid_choice", **now)
+        decision.votes[self.sender] = choice
+        quorum = terms.get("quorum", len(terms["voters"]) // 2 + 1)
+        if now["state"] == "open" and list(decision.votes.values()).count(choice) == quorum:
+            self.decide(
+                decision, "committed" if terms.get("commit") == "auto" else "locked", choice
+            )
+        return decision.now
+
+    def decision_commit(self, message):
+        refuse_if(message["proposal_id"] not in self.decisions, "unknown_proposal")
+        decision = self.decisions[message["proposal_id"]]
+        now, choice = decision.now, decision.now.get("choice")
+        refuse_if(self.sender not in (decision.by, self.coordinator()), "not_allowed", **now)
+        refuse_if(now["state"] in ("committed", "failed"), "already_decided", **now)
+        refuse_if(not choice or message.get("choice", choice) != choice, "no_quorum", **now)
+        self.decide(decision, "committed", choice)
+        return decision.now
+
+    def settle(self, barrier, state):
+        barrier.state, key = state, ("barrier", barrier.phase)
+        self.event(f"barrier.{state}", phase=barrier.phase, missing=barrier.missing)
+        self.deadlines.pop(key, None)
+        if state != "escalated":
+            self.forget_later(key, lambda: self.barriers.pop(barrier.phase))
+
+    def barrier_open(self, message):
+        phase, roster = message["phase"], message["roster"]
+        if phase in self.barriers:
+            raise Refusal("already_exists", state=self.barriers[phase].state)
+        self.need_room("barriers", self.barriers)
+        barrier = SimpleNamespace(phase=phase, roster=roster, missing=roster, state="open")
+        self.barriers[phase] = barrier
+
+        def reach_deadline():
+            fallback = message.get("fallback", "quorum" if "quorum" in message else "escalate")
+            quorum = message.get("quorum", len(roster) // 2 + 1)
+            enough = fallback == "quorum" and len(roster) - len(barrier.missing) >= quorum
+            self.settle(barrier, "released" if enough else "escalated")
+
+        self.at(self.expiry(message), ("barrier", phase), reach_deadline)
+        return {"state": "open", "missing": roster} | self.strangers(roster)
+
+    def barrier_checkin(self, message):
+        refuse_if(message["phase"] not in self.barriers, "unknown_barrier")
+        barrier = self.barriers[message["phase"]]
+        refuse_if(self.sender not in barrier.roster, "not_eligible", state=barrier.state)
+        refuse_if(barrier.state == "aborted", "wrong_state", state=barrier.state)
+        if self.sender in barrier.missing:
+            refuse_if(barrier.state == "released", "dropped", state=barrier.state)
+            barrier.missing = [name for name in barrier.missing if name != self.sender]
+            if not barrier.missing:
+                self.settle(barrier, "released")
+        return {"state": barrier.state, "missing": barrier.missing}
+
+    def barrier_resolve(self, message):
+        refuse_if(message["phase"] not in self.barriers, "unknown_barrier")
+        barrier, abort = self.barriers[message["phase"]], message["outcome"] == "abort"
+        allowed = barrier.state == "escalated" or (barrier.state == "open" and abort)
+        refuse_if(not allowed, "wrong_state", state=barrier.state)
+        self.settle(barrier, "aborted" if abort else "released")
+        return {"state": barrier.state, "missing": barrier.missing}
