@@ -82,7 +82,7 @@ class World:
         tables = (room.tasks, [*room.leases.values()], room.records, room.decisions, room.barriers)
         audited = (auditor.table.requests, auditor.tasks, auditor.decisions, auditor.barriers)
         rest = names.plain(
-            (tables, room.seat, audited, auditor.epoch, auditor.versions, self.memories)
+            (tables, room.seat, audited, auditor.election.epoch, auditor.versions, self.memories)
         )
         age = min(room.clock - START, case.dated_seconds * SECOND)
         return repr((age, deadlines, candidates, keys, rest))

@@ -13,6 +13,7 @@ from roomlog.protocol.entry import Entry
 from roomlog.protocol.rules import judge
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.verdicts import Event, Verdict
+from roomlog.simulator.walk_election import Election
 from roomlog.simulator.walk_leases import (
     Fields,
     LeaseTable,
@@ -73,7 +74,7 @@ class Auditor(Struct):
     clock: int = 0
     patience: int = micros(15)
     remember: int = micros(86_400)
-    epoch: int = 0
+    election: Election = field(default_factory=Election)
     table: LeaseTable = field(default_factory=LeaseTable)
     tasks: dict[str, _Task] = {}
     decisions: dict[str, _Gathering] = {}
@@ -96,7 +97,11 @@ class Auditor(Struct):
             self.remember = micros(sent.get("remember_seconds", 86_400))
         require(verdict.duplicate or verdict.id == entry.id, "a verdict names its entry")
         self._check_envelope(seen, fields)
-        self._check_fences(seen, self.table.observe(seen, self._request(seen, sent)))
+        seat = self.table.seat()
+        live = self.table.observe(seen, self._request(seen, sent))
+        ended_seat = None if seat is self.table.seat() else seat
+        self.election.observe(seen, ended_seat, self.patience, self.remember)
+        self._check_fences(seen, live)
         if verdict.code == "held" and fields["type"] == "lease.acquire":
             wanted = self._acquisition(seen, fields)
             require(self.table.blocked(wanted), "what is free is not refused")
@@ -138,12 +143,10 @@ class Auditor(Struct):
         if "token" in seen.sent:
             shown = any(lease.token == seen.sent["token"] for lease in own)
             require(shown, "a stale token does nothing")
-        if seen.sent and seen.verdict.elected:
-            require(seen.sent["epoch"] == self.epoch + 1, "one coordinator an epoch")
-            self.epoch += 1
         if "epoch" in seen.sent:
             seated = any(lease.seat for lease in own)
-            require(seated and seen.sent["epoch"] == self.epoch, "a stale epoch does nothing")
+            current = seen.sent["epoch"] == self.election.epoch
+            require(seated and current, "a stale epoch does nothing")
 
     def _request(self, seen: Seen, sent: Fields) -> Request | None:
         request = Request(seen.position, seen.sender, self.patience, self.clock + self.patience)

@@ -81,8 +81,9 @@ def test_the_real_harness_passes(seed, lease_seconds):
     assert problems(results) == []
 
 
-def test_an_agent_that_reads_only_verdicts_passes():
-    assert problems(judged(plain(), CHECKS)) == []
+@pytest.mark.parametrize("seed", range(3))
+def test_an_agent_that_reads_only_verdicts_passes(seed):
+    assert problems(judged(plain(), CHECKS, seed)) == []
 
 
 @pytest.mark.parametrize(("name", "flaw", "rule", "words"), RUDE)

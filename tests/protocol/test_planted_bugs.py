@@ -2,6 +2,8 @@
 
 import inspect
 import textwrap
+from itertools import islice
+from random import Random
 from types import CodeType
 
 import pytest
@@ -22,7 +24,7 @@ from roomlog.protocol import (
 )
 from roomlog.protocol.resource_index import ResourceIndex
 from roomlog.simulator import walk
-from roomlog.simulator.hostile import hostile_log
+from roomlog.simulator.hostile import hostile_entries
 from roomlog.simulator.walk_audit import audit
 from roomlog.simulator.walk_cases import CASES
 from roomlog.simulator.walk_leases import Violation
@@ -100,6 +102,20 @@ BUGS = {
         "coordinator",
         "epoch",
     ),
+    "a bidder does not wait its turn": (
+        (coordinator.heartbeat, "if room.clock < turn:", "if False:"),
+        "coordinator",
+        "nobody is elected out of turn",
+    ),
+    "an acquire passes the token fence": (
+        (
+            rules._judge_message,
+            "if message.token is not None:",
+            "if message.token is not None and not hasattr(message, 'mode'):",
+        ),
+        "leases",
+        "a stale token does nothing",
+    ),
     "anyone may use the current epoch": (
         (coordinator.refuse_stale, "holder == sender and ", ""),
         "coordinator",
@@ -162,7 +178,7 @@ def test_hostile_logs_find(bug, case, promise, monkeypatch):
     plant(monkeypatch, *bug)
     with pytest.raises(Violation):
         for seed in range(SEEDS):
-            audit(hostile_log(seed, 400))
+            audit(islice(hostile_entries(Random(seed)), 400))
 
 
 def test_a_failed_walk_prints_a_shortest_log_that_shows_it(monkeypatch, capsys):

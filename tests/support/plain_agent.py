@@ -12,6 +12,7 @@ from itertools import count
 from math import inf
 
 LEASE_SECONDS = 30
+REQUESTS = ("task.claim", "lease.acquire", "coordinator.heartbeat")
 
 
 class Lost(Exception):
@@ -63,6 +64,8 @@ class Agent:
                 self.say("obey", id=entry["id"])
         if entry["from"] == self.name and entry.get("idempotency_key") in self.pending:
             answer = self.pending.pop(entry["idempotency_key"])[1]
+            if verdict["ok"] and entry["type"] in REQUESTS:
+                self.request = verdict["id"]
             if not answer.done():
                 answer.set_result(verdict)
         elif verdict.get("duplicate") and entry.get("step") and self.flaw == "redoes":
@@ -92,7 +95,6 @@ class Agent:
             if self.flaw == "ignores-refusal" or (twins and self.flaw == "trusts-its-name"):
                 self.say("work", step="first")
             return
-        self.request = verdict["id"]
         if self.flaw == "does-not-wait" and "token" not in verdict:
             self.say("work")
         while not (ours := [e for e in self.events() if e.get("request") == self.request]):
