@@ -104,8 +104,7 @@ def check_barriers(deeds: Sequence[Deed], ledger: Ledger) -> Iterator[Violation]
                 yield line.violation(NO_EARLY_PASS, f"opened {name} a second time", name)
             polls[name].append(_Poll(line, line.fields["roster"]))
         elif line.applied and line.type == "barrier.checkin" and name in polls:
-            if line.sender in polls[name][-1].invited:
-                polls[name][-1].answers[line.sender] = ""
+            polls[name][-1].answers[line.sender] = ""
         for event in line.verdict.events:
             if event.type in ("barrier.released", "barrier.aborted"):
                 name = event.phase or ""
@@ -123,12 +122,13 @@ def check_barriers(deeds: Sequence[Deed], ledger: Ledger) -> Iterator[Violation]
 
 
 def _may_release(poll: _Poll, line: Line) -> bool:
-    if len(poll.answers) == len(poll.invited):
+    arrived = sum(name in poll.answers for name in poll.invited)
+    if arrived == len(poll.invited):
         return True
     opened = poll.opening.fields
     by_quorum = opened.get("fallback", "quorum" if "quorum" in opened else "") == "quorum"
     resolved = line.type == "barrier.resolve" and line.fields["phase"] == opened["phase"]
-    allowed = resolved or (by_quorum and len(poll.answers) >= poll.quorum)
+    allowed = resolved or (by_quorum and arrived >= poll.quorum)
     return allowed and line.clock >= poll.opening.deadline
 
 
@@ -153,7 +153,7 @@ def check_records(deeds: Sequence[Deed], ledger: Ledger) -> Iterator[Violation]:
 
 
 def check_messages(deeds: Sequence[Deed], ledger: Ledger) -> Iterator[Violation]:
-    """A key is applied once in its window, a message handled once, and no chain outruns its root."""
+    """A key is applied once in its window, a message is handled once, and every chain ends."""
     keys: dict[tuple[str, str], Line] = {}
     replies_left: dict[str, int] = {}
     for line in ledger.lines:

@@ -53,7 +53,7 @@ class Line(msgspec.Struct, gc=False):
     @property
     def deadline(self) -> int:
         """Its `expires_at`, on the room clock."""
-        text = self.fields["expires_at"].upper()
+        text: str = self.fields["expires_at"].upper()
         leap = text[17:19] == "60"
         moment = datetime.fromisoformat(f"{text[:17]}59{text[19:]}" if leap else text)
         return self.clock + (moment - _UNIX) // timedelta(microseconds=1) + leap * SECOND - self.ts

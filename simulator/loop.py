@@ -23,7 +23,7 @@ from heapq import heappop, heappush
 from itertools import count
 from math import ceil, inf
 from random import Random
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
 
@@ -35,6 +35,12 @@ _WIND_DOWN_ROUNDS = 20
 _WIND_DOWN_SECONDS = 15
 
 _PROCESS: ContextVar["Process"] = ContextVar("roomlog_simulated_process")
+
+
+if TYPE_CHECKING:
+    _EventLoop: Any = object  # its stubs would demand the I/O methods, which are left to raise
+else:
+    _EventLoop = asyncio.AbstractEventLoop
 
 
 class Stuck(RuntimeError):
@@ -106,7 +112,7 @@ class _Task(asyncio.Task[Any]):
         return self._number
 
 
-class VirtualLoop(asyncio.AbstractEventLoop):
+class VirtualLoop(_EventLoop):  # type: ignore[misc]
     """`now` is true time in microseconds; `time()` is the running process's own clock.
 
     `errors` collects what callbacks raised, each with the name of its process.

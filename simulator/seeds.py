@@ -1,0 +1,74 @@
+"""Turns a seed into a plan: the room's size and settings, the workloads and the mix of faults."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from random import Random
+from string import ascii_lowercase
+
+from roomlog.simulator import workload_tasks, workloads
+from roomlog.simulator.faults import KINDS, draw_faults
+from roomlog.simulator.plan import Plan, Program, Role
+from roomlog.simulator.workloads import Setting
+
+WORKLOADS = ("tasks", "leases", "leader", "decisions", "barriers", "records", "messages")
+MAX_AGENTS = len(ascii_lowercase)
+_WEIGHTS = (4, 3, 2, 1, 1, 1, 1)
+
+
+def plan_for(seed: int, *, agents: int | None = None, only: Sequence[str] = ()) -> Plan:
+    """`agents` and `only`, which names workloads, override what the seed would pick."""
+    rng = Random(f"plan {seed}")
+    count = rng.randint(2, 5)
+    names = tuple(ascii_lowercase[: agents or count])
+    drawn = rng.choices(WORKLOADS, _WEIGHTS, k=rng.choice((1, 1, 2, 2, 3, 6)))
+    chosen = [name for name in WORKLOADS if name in (only or drawn)]
+    seconds = rng.choice((20, 40, 70))
+    setting = Setting(names, rng.choice((3, 6, 12, 30)), rng.choice((2, 4)))
+    # A few kinds at a time, so that one kind does not always mask another.
+    kinds = rng.sample(KINDS, rng.choice((1, 2, 3, 5, len(KINDS))))
+    faults = draw_faults(rng, kinds, rng.randint(1, 12), names, seconds)
+    return Plan(
+        seed,
+        f"{len(names)} agents on {', '.join(chosen)}",
+        _cast(rng, setting, chosen, seconds),
+        faults,
+        seconds,
+        heartbeat_seconds=rng.choice((2, 5, 5)),
+        latency_seconds=rng.choice((0.001, 0.005, 0.03, 0.12)),
+        snapshot_every=rng.choice((8, 32, 1024)),
+    )
+
+
+def _cast(rng: Random, setting: Setting, chosen: list[str], seconds: float) -> tuple[Role, ...]:
+    names = setting.agents
+    jobs: dict[str, list[Program]] = defaultdict(list)
+    services: dict[str, list[Program]] = defaultdict(list)
+
+    def some() -> list[str]:
+        return rng.sample(names, rng.randint(2, len(names)))
+
+    orders = workload_tasks.draw_tasks(rng, setting, seconds)
+    parts = {
+        "tasks": [
+            (jobs, [rng.choice(names)], partial(workload_tasks.produce, orders)),
+            (services, sorted({names[0], *some()}), workload_tasks.work),
+        ],
+        "leases": [(jobs, some(), workloads.use_leases)],
+        "leader": [(services, some(), workloads.campaign), (jobs, names, workloads.follow_orders)],
+        "decisions": [(jobs, [names[-1]], workloads.propose), (services, names, workloads.vote)],
+        "barriers": [
+            (jobs, [rng.choice(names)], workloads.open_barriers),
+            (services, names, workloads.check_in),
+        ],
+        "records": [(jobs, some(), workloads.edit_plan)],
+        "messages": [(jobs, some()[:2], workloads.ping), (services, names, workloads.answer_pings)],
+    }
+    for workload in chosen:
+        for programs, players, program in parts[workload]:
+            for name in players:
+                programs[name].append(partial(program, setting))
+    return tuple(
+        Role(name, tuple(jobs[name]), tuple(services[name]), ("gpu",) if name == names[0] else ())
+        for name in names
+    )
