@@ -36,6 +36,9 @@ if TYPE_CHECKING:
     from roomlog.agents.sync_room import SyncRoom as SyncRoom
     from roomlog.agents.sync_room import join_sync as join_sync
     from roomlog.agents.tasks import TaskHandle as TaskHandle
+    from roomlog.agents.tools import current_lease as current_lease
+    from roomlog.agents.tools import guard_tools as guard_tools
+    from roomlog.agents.tools import writes as writes
 
 _NAMES = {
     "attempt": ("Task",),
@@ -57,6 +60,7 @@ _NAMES = {
     "sync": ("SyncLease", "SyncTask"),
     "sync_room": ("SyncLeader", "SyncRoom", "join_sync"),
     "tasks": ("TaskHandle",),
+    "tools": ("current_lease", "guard_tools", "writes"),
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 

@@ -117,7 +117,6 @@ class SyncTask(SyncHeld[Task]):
         self.attempt = inner.attempt
         self.resources = inner.resources
         self.required_steps = inner.required_steps
-        self._stopped = False  # nobody waits for the handler any more
         self._knows_it_lost = False
         self._awaited = False  # the handler turned out to be a wrapper around an `async def`
 
@@ -141,8 +140,6 @@ class SyncTask(SyncHeld[Task]):
     def check(self) -> None:
         """Raise `LeaseLost` once the task is lost, cancelled or past its time limit."""
         try:
-            if self._stopped and self._holding.error is None:
-                raise self._holding.loss("it ran past its time limit, or its worker stopped")
             super().check()
         except LeaseLost:
             self._knows_it_lost = True
@@ -196,7 +193,9 @@ def as_async_handler(handler: Callable[[Any], Any]) -> Callable[[Task], Awaitabl
         try:
             result = await asyncio.shield(running)
         except asyncio.CancelledError:
-            view._stopped = True
+            holding = task._holding
+            if holding.error is None:  # the thread runs on, and must be told
+                holding.error = holding.loss("it ran past its time limit, or its worker stopped")
             running.add_done_callback(view._report_late)
             raise
         if not inspect.isawaitable(result):

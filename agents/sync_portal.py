@@ -162,8 +162,8 @@ class Portal:
             return
         if running is self.loop:
             raise RuntimeError(
-                "a blocking call from an `async def` handler would stop its own event loop: "
-                "make the handler a plain `def`, or use join() throughout"
+                "a blocking call on the room's own event loop would stop that loop: "
+                "make it from a plain `def` handler or a thread, or use the async form"
             )
 
 

@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 from support.nats import NatsCluster, NatsServer
+from support.postgres import PostgresServer
 
 
 def pytest_configure():
@@ -35,6 +36,18 @@ def nats_cluster(tmp_path):
     cluster = NatsCluster(tmp_path / "cluster").start()
     yield cluster
     cluster.kill()
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_dsn(postgres_server):
+    """An empty schema on a real server. Mark the test `heavy`."""
+    return postgres_server.new_schema()
 
 
 @pytest.fixture
