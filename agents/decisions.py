@@ -66,7 +66,7 @@ class Decision:
 async def awaiting_vote(voice: Voice) -> AsyncGenerator[Decision, None]:
     link = voice.link
     offered: dict[str, int] = {}
-    while True:
+    while not link.leaving:
         waiting = {
             decision.id: decision.deadline
             for decision in link.state.decisions.values()
@@ -77,7 +77,7 @@ async def awaiting_vote(voice: Voice) -> AsyncGenerator[Decision, None]:
         offered = {name: due for name, due in offered.items() if waiting.get(name) == due}
         fresh = next((name for name in waiting if name not in offered), None)
         if fresh is None:
-            await link.watcher.changed()
+            await link.news()
         else:
             offered[fresh] = waiting[fresh]
             yield Decision(voice, fresh)

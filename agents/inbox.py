@@ -73,7 +73,7 @@ class Inbox(Listener):
         self.on_skip()
         link.reader.listen(self)
         try:
-            while True:
+            while not link.leaving:
                 if self._delivered < self._buffered_after:
                     async with aclosing(self._missed()) as missed:
                         async for message in missed:
@@ -83,7 +83,7 @@ class Inbox(Listener):
                         yield delivery
                 else:
                     self._delivered = max(self._delivered, link.state.position)
-                    await link.watcher.changed()
+                    await link.news()
         finally:
             link.reader.ignore(self)
 
@@ -96,7 +96,7 @@ class Inbox(Listener):
                     if self._delivered >= self._buffered_after:
                         return
         except LogUnreachable:
-            await self._link.watcher.changed()  # the next entry shows that the log is back
+            await self._link.news()  # the next entry shows that the log is back
 
     def _take(self, judged: Judged) -> Message | None:
         entry = judged.entry
@@ -127,6 +127,8 @@ async def answer(
                 if refusal.code not in ("hops_exhausted", "idempotency_conflict"):
                     logger.warning("the answer to %s was refused: %r", message.id, str(refusal))
             except Exception:
+                if voice.link.leaving:
+                    return
                 if voice.link.reader.error is not None:
                     raise
                 logger.exception("could not answer %s", message.id)

@@ -13,6 +13,7 @@ from roomlog.agents.outbox import Fields, Outbox
 from roomlog.agents.presence import Presence
 from roomlog.agents.ticker import Ticker
 from roomlog.agents.watcher import Watcher
+from roomlog.bus.errors import LogUnreachable
 from roomlog.bus.reader import Reader
 from roomlog.protocol.messages import PROTOCOL
 from roomlog.protocol.state import RoomState
@@ -64,6 +65,14 @@ class Link:
         if not verdict.ok:
             raise Refused(verdict)
         return verdict
+
+    async def news(self) -> None:
+        """Wait for more entries, or for this agent to leave."""
+        try:
+            await self.watcher.changed()
+        except LogUnreachable:
+            if not self.leaving:
+                raise
 
     async def start(self, settings: Fields, *, present: bool) -> None:
         reader = self.reader

@@ -21,6 +21,7 @@ OnVerdict = Callable[[Verdict, float], None]  # also gets the time of the first 
 LIFE_SECONDS = 15  # how long a copy that is held up on the way can still take effect
 RESEND_SECONDS = 1.0
 _SWEEP_SECONDS = 0.5
+_OUTAGE_SECONDS = 1.0  # longer than this is more than one lost message
 _NEVER_KEYED = ("task.announce", "room.open")  # a repeat of these does nothing anyway
 # No later copy of a message can be applied once one has been refused like this.
 _FINAL = frozenset(
@@ -65,7 +66,15 @@ class Outbox(Listener):
         self._emptied: asyncio.Future[None] | None = None
         self.heard_at = -inf  # when the last message that reached the log was sent
         self.troubled_at = -inf  # when a message last had to be sent again
+        self.back_at = -inf  # when the log last came back from an outage
+        self._away_since: float | None = None
+        self._unreachable = False
         self.round_trip = 0.0
+
+    @property
+    def away(self) -> bool:
+        """Whether messages are going unanswered."""
+        return self._away_since is not None and bool(self._pending)
 
     async def ask(
         self,
@@ -154,11 +163,12 @@ class Outbox(Listener):
             else:
                 # Asking for the acknowledgement shows errors that a plain send hides.
                 await log.append(self._agent, body)
-                pause = 5 * RESEND_SECONDS
+                pause, self._unreachable = 5 * RESEND_SECONDS, False
         except LogUnreachable as error:
             request.trouble, pause = error, RESEND_SECONDS
-            if not isinstance(error, OutcomeUnknown) and body is request.body:
-                request.copies -= 1
+            if not isinstance(error, OutcomeUnknown):
+                self._unreachable = True
+                request.copies -= body is request.body
         except (RoomlogError, ValueError) as error:
             if request.answer is None:
                 logger.warning("could not send %s: %s", request.fields.get("type"), error)
@@ -169,14 +179,17 @@ class Outbox(Listener):
                 request.resend_at = self._loop.time() + pause if body is request.body else -inf
 
     def _sweep(self) -> None:
-        now = self._loop.time()
+        now, probed = self._loop.time(), False
         for request in list(self._pending.values()):
             if request.refusal is not None and request.copies <= 0:
                 self._finish(request, request.refusal)
             elif now >= request.give_up_at:
                 self._finish(request, self._no_answer(request))
-            elif now >= request.resend_at and not request.sending:
-                self.troubled_at = now
+            elif now >= request.resend_at and not request.sending and not probed:
+                # While the log is known to be out of reach, one message tries for all.
+                self.troubled_at, probed = now, self._unreachable
+                if self._away_since is None:
+                    self._away_since = now
                 request.resend_at = now + RESEND_SECONDS
                 self._start(request)
         self._timer = self._loop.call_later(_SWEEP_SECONDS, self._sweep) if self._pending else None
@@ -197,6 +210,11 @@ class Outbox(Listener):
         request = self._pending.get(message.idempotency_key or "") or self._pending.get(entry.body)
         if request is None:
             return
+        self._unreachable = False
+        if self._away_since is not None:
+            if self._loop.time() - self._away_since > _OUTAGE_SECONDS:
+                self.back_at = self._loop.time()
+            self._away_since = None
         if entry.body == request.body:
             request.copies -= 1
             if isinstance(request.match, str):  # a twin may have sent the same body earlier

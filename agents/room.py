@@ -133,7 +133,7 @@ class Room(Speaker):
     async def handle(
         self, handlers: Mapping[str, Callable[[inbox.Message], Any]], *, after: str | None = None
     ) -> None:
-        """Call `handlers[type]` on each message, in order, until cancelled.
+        """Call `handlers[type]` on each message, in order, until the room is left.
 
         A handler may return the reply, as an object with a `type`. Other types get no reply.
         """

@@ -14,6 +14,7 @@ from roomlog.protocol.times import SECOND
 _LEAST_STAGGER_SECONDS = 0.04
 _MOST_STAGGER_SECONDS = 0.15
 _SHUNNED = 1000
+_SETTLE_SECONDS = 2.0  # for the results and refunds that an outage held up to land first
 
 
 class Turns:
@@ -26,6 +27,7 @@ class Turns:
         self._unacked: dict[str, None] = {}
         self._seen: tuple[str, int] | None = None
         self._seen_at = 0.0
+        self._share = link.rng.random()
         self._rank: int | None = None
 
     def offer(self) -> tuple[Task | None, int]:
@@ -74,6 +76,16 @@ class Turns:
             self._rank = self._rank_for(task)
         # Those ahead may be busy or dead, so the wait grows ever more slowly with the rank.
         return self._seen_at + stagger * log2(1 + max(0, self._rank + 1 - backlog))
+
+    def after_outage(self, task: Task, slot: int, slots: int) -> float:
+        """When a pool's `slot` may take up work that an outage cut short: one by one, over N."""
+        link = self._link
+        if not task.history or task.history[-1].outcome not in ("lapsed", "released"):
+            return 0
+        if link.outbox.away:
+            return link.loop.time() + _SETTLE_SECONDS
+        spread = link.state.settings.heartbeat / SECOND
+        return link.outbox.back_at + _SETTLE_SECONDS + spread * (slot + self._share) / slots
 
     def _rank_for(self, task: Task) -> int:
         state, me = self._link.state, self._link.agent

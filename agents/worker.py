@@ -20,7 +20,6 @@ from roomlog.agents.values import copy_of
 from roomlog.bus.errors import LogUnreachable
 from roomlog.bus.reader import Listener
 from roomlog.protocol.codec import InvalidMessage
-from roomlog.protocol.times import SECOND
 
 _MAX_CLAIMS_IN_FLIGHT = 64
 _OUTRUN = ("no_task", "taken", "not_open", "held", "unknown_task")
@@ -106,10 +105,11 @@ class Pool(Listener):
             self._stop_if_idle()
         elif backlog > self._claiming:
             turn = self._turns.turn(task, backlog, just_freed=just_freed)
-            if turn > self._link.loop.time():
-                self._alarm.ring_by(turn)
-                return
             for _ in range(min(free, backlog - self._claiming)):
+                turn = max(turn, self._turns.after_outage(task, self._busy, job.concurrency))
+                if turn > self._link.loop.time():
+                    self._alarm.ring_by(turn)
+                    return
                 self._busy += 1
                 self._claiming += 1
                 self._slots.spawn(self._serve(task.id if backlog == 1 else None))
@@ -129,10 +129,6 @@ class Pool(Listener):
                 self._started += 1
                 self._running += 1
                 await self._attempt(Task(link, holding, link.state.tasks[task_id]), holding)
-                if holding.error is not None and holding.ending in ("", "lapsed"):
-                    # Many leases go at once in an outage; they must not all come back at once.
-                    spread = min(holding.length, link.state.settings.heartbeat / SECOND)
-                    await asyncio.sleep(link.rng.random() * spread)
         finally:
             # A worker that stops in mid-task costs it an attempt, as one that crashes does.
             link.keeper.end(holding, refund=not started)
