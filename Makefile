@@ -15,6 +15,7 @@ test: $(VENV) nats-server
 # The tests that `make test` leaves out.
 test-all: $(VENV) nats-server
 	sh tools/install_heavy.sh
+	@$(PYTHON) tools/unpack_debian.py promtool --packages prometheus
 	$(BIN)/pytest -n 2 -m heavy
 
 lint: $(VENV)

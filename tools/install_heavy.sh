@@ -7,6 +7,9 @@ has() { command -v "$1" >/dev/null; }
 has initdb || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
 has chromium || has chromium-browser || missing="$missing chromium"
 has chromedriver || missing="$missing chromium-driver"
+has curl || missing="$missing curl"
+has jq || missing="$missing jq"
+has node || missing="$missing nodejs"
 [ -n "$missing" ] || exit 0
 
 if ! has apt-get; then
