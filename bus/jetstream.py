@@ -7,6 +7,7 @@ from typing import Self
 from roomlog.bus import checks
 from roomlog.bus.errors import HistoryChanged, LogBroken, LogUnreachable, OutcomeUnknown, Trimmed
 from roomlog.bus.jetstream_cursor import Cursor
+from roomlog.bus.jetstream_elections import ElectionWatch
 from roomlog.bus.jetstream_snapshots import SnapshotStream
 from roomlog.bus.jetstream_stream import RoomStream
 from roomlog.bus.nats_connection import (
@@ -36,6 +37,7 @@ class JetStreamLog(StoredLog):
         self.room = room
         self.connection = connection
         self.stream = RoomStream(connection, room)
+        self._elections = ElectionWatch(self.stream)
         self._prefix = f"roomlog.{room}.".encode()
 
     @classmethod
@@ -71,7 +73,8 @@ class JetStreamLog(StoredLog):
     async def append(self, sender: str, body: bytes) -> int:
         checks.check_append(sender, body)
         wire = await self._ready_wire()
-        reply = await wire.request(self._prefix + sender.encode(), body, _APPEND_SECONDS)
+        answer = wire.request(self._prefix + sender.encode(), body, _APPEND_SECONDS)
+        reply = await (self._elections.unless_replaced(answer) if wire.clustered else answer)
         try:
             return int(decode_reply(wire, reply)["seq"])
         except NoResponders:
@@ -106,11 +109,9 @@ class JetStreamLog(StoredLog):
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _fetch(self, start: int, count: int) -> list[Entry]:
-        entries: list[Entry] = []
         if count <= _FEW_ENTRIES:
-            while len(entries) < count and (entry := await self.stream.entry(start + len(entries))):
-                entries.append(entry)
-            return entries
+            return await self._fetch_singly(start, count)
+        entries: list[Entry] = []
         size = 0
         try:
             with await Cursor.open(self.stream, start, count) as cursor:
@@ -120,14 +121,31 @@ class JetStreamLog(StoredLog):
                     entries += batch
                     size += sum(len(entry.body) for entry in batch)
         except LogUnreachable:
-            return entries or await self._fetch(start, _FEW_ENTRIES)
+            return entries or await self._fetch_singly(start, count)
+        return entries
+
+    async def _fetch_singly(self, start: int, count: int) -> list[Entry]:
+        """Slow, but it needs only the stream's leader; a consumer needs the cluster's as well."""
+        entries: list[Entry] = []
+        size = 0
+        while len(entries) < min(count, checks.BATCH_ENTRIES) and size < checks.BATCH_BYTES:
+            if (entry := await self.stream.entry(start + len(entries))) is None:
+                break
+            entries.append(entry)
+            size += len(entry.body)
         return entries
 
     async def follow(self, last_seen: Entry | None) -> AsyncGenerator[list[Entry], None]:
+        troubled = False
         while True:
             try:
-                bounds = await self._check(last_seen)
-                await self._check_next(last_seen.position + 1 if last_seen else 1, *bounds)
+                first, last = await self._check(last_seen)
+                start = last_seen.position + 1 if last_seen else 1
+                await self._check_next(start, first, last)
+                if troubled and (batch := await self._fetch_singly(start, last + 1 - start)):
+                    await self._check(last_seen)
+                    last_seen = batch[-1]
+                    yield batch
                 # It starts at the last entry seen, in case history changed since that check.
                 anchor = last_seen
                 with await Cursor.open(self.stream, anchor.position if anchor else 1) as cursor:
@@ -150,6 +168,7 @@ class JetStreamLog(StoredLog):
                             yield batch
             except LogUnreachable:
                 self.connection.check_open()
+                troubled = True
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _check(self, last_seen: Entry | None) -> tuple[int, int]:
@@ -206,4 +225,5 @@ class JetStreamLog(StoredLog):
             await self.stream.call("PURGE", {"seq": before}, seconds=60)
 
     async def close(self) -> None:
+        await self._elections.close()
         await self.connection.close()

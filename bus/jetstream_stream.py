@@ -65,6 +65,7 @@ class Stream:
     def __init__(self, connection: NatsConnection, name: str) -> None:
         self.connection = connection
         self.name = name
+        self.leader: str | None = None  # the node that last answered as its leader
 
     async def call(
         self, verb: str, request: dict[str, Any] | None = None, seconds: float = API_SECONDS
@@ -87,6 +88,7 @@ class Stream:
             info = await self.call("INFO", request, seconds)
             cluster = info and info.get("cluster")
             if not cluster or cluster.get("leader"):
+                self.leader = cluster["leader"] if cluster else None
                 return info
             if loop.time() >= deadline:
                 raise LogUnreachable(f"stream {self.name} at {self.connection.where} has no leader")

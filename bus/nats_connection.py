@@ -17,6 +17,8 @@ _STAGGER_SECONDS = 0.25
 _REDIAL_SECONDS = 0.2
 _ATTEMPT_SECONDS = 2.0
 API_SECONDS = 8.0  # longer than a cluster takes to elect a leader
+# Between leaders these go unanswered. They change nothing, so they are asked again meanwhile.
+_QUESTIONS = ("STREAM.INFO.", "STREAM.MSG.GET.roomlog_")
 
 # JetStream's error numbers
 STREAM_NAME_IN_USE = 10058
@@ -150,14 +152,16 @@ class NatsConnection:
         """Call JetStream's API, again if a cluster is between leaders: it must be repeatable."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
+        subject = f"$JS.API.{call}".encode()
         body = msgspec.json.encode(request) if request else b""
         while True:
             wire = await self.wire()
             if not wire.info.get("jetstream") and not wire.clustered:
                 raise LogBroken(f"NATS at {wire.server} runs without JetStream: start it with -js")
             wait = _ATTEMPT_SECONDS if wire.clustered else max(deadline - loop.time(), 1)
+            repeats = 3 if wire.clustered and call.startswith(_QUESTIONS) else 0
             try:
-                reply = await wire.request(f"$JS.API.{call}".encode(), body, round(wait, 1))
+                reply = await wire.request(subject, body, round(wait, 1), repeats=repeats)
                 return decode_reply(wire, reply)
             except LogUnreachable as error:
                 if isinstance(error, ApiError) and not (error.passing and wire.clustered):

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nats.aio.client import Client
+from nats.errors import SecureConnWantedError
 
 from roomlog.bus.errors import LogBroken, OutcomeUnknown
 
@@ -35,6 +36,13 @@ class _Handshake(Client):
     async def _ping_interval(self) -> None: ...
 
     async def _flusher(self) -> None: ...
+
+    def _connect_command(self) -> bytes:
+        # Older releases would send the credentials in the clear to a server that offers no TLS.
+        transport: Any = self._transport
+        if self.options.get("tls") and not transport._io_writer.get_extra_info("ssl_object"):
+            raise SecureConnWantedError
+        return super()._connect_command()
 
     # From a credentials file saved on Windows, nats-py would keep the carriage returns.
     def _read_creds_user_nkey(self, creds: Any) -> bytearray:
@@ -157,9 +165,12 @@ class Wire(asyncio.Protocol):
             self._write(b"UNSUB %b\r\n" % number)
 
     async def request(
-        self, subject: bytes, body: bytes, seconds: float, head: bytes = b""
+        self, subject: bytes, body: bytes, seconds: float, head: bytes = b"", repeats: int = 0
     ) -> Reply:
-        """Raises `OutcomeUnknown` if no answer comes, and `LogBroken` if permission is denied."""
+        """Raises `OutcomeUnknown` if no answer comes, and `LogBroken` if permission is denied.
+
+        While it waits it asks `repeats` more times, evenly spaced, and takes the first answer.
+        """
         if self.closed:
             raise self._no_answer(self._cause)
         if deaf := self.denied.get(self.inbox + b".*"):
@@ -168,11 +179,15 @@ class Wire(asyncio.Protocol):
         self.publish(subject, body, reply, head)
         answer: asyncio.Future[Reply] = self._loop.create_future()
         self._requests[reply] = (subject, answer)
-        timer = self._loop.call_later(seconds, self._time_out, answer, seconds)
+        timers = [self._loop.call_later(seconds, self._time_out, answer, seconds)]
+        for turn in range(1, repeats + 1):
+            delay = seconds * turn / (repeats + 1)
+            timers.append(self._loop.call_later(delay, self.publish, subject, body, reply, head))
         try:
             return await answer
         finally:
-            timer.cancel()
+            for timer in timers:
+                timer.cancel()
             del self._requests[reply]
 
     def _time_out(self, answer: asyncio.Future[Reply], seconds: float) -> None:

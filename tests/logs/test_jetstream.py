@@ -361,3 +361,16 @@ async def test_more_rooms_than_one_page_of_names(nats_server, opened):
         stream = RoomStream(connection, f"r{number}")
         await stream.call("CREATE", stream.config() | {"storage": "memory"})
     assert await admin.list_rooms(nats_server.url) == sorted(f"r{n}" for n in range(1030))
+
+
+async def test_reading_goes_on_while_no_consumer_can_be_made(log):
+    """As in a cluster that has a leader for the stream, and none yet for itself."""
+    await log.stream.call("DELETE")
+    await log.stream.create(log.stream.config() | {"max_consumers": 1})
+    squatter = {"stream_name": log.stream.name, "config": {"durable_name": "x"}}
+    await log.connection.api(f"CONSUMER.DURABLE.CREATE.{log.stream.name}.x", squatter)
+    async with following(log) as follower:
+        for _ in range(2):
+            entries = await follower.reaches(max(await fill(log, 30)))
+    assert [entry.position for entry in entries] == list(range(1, 61))
+    assert entries == await read_all(log)

@@ -1,9 +1,8 @@
 import asyncio
-import time
 
 import pytest
 
-from roomlog.bus import admin
+from roomlog.bus import OutcomeUnknown, admin, jetstream
 from roomlog.bus.jetstream_snapshots import SnapshotStream
 from roomlog.protocol.entry import Entry
 from support.logs import append_patiently, fill, following, read_all
@@ -24,9 +23,7 @@ async def test_losing_the_leader_that_a_client_is_connected_to(nats_cluster, ope
     async with following(log) as follower:
         before = list(await follower.reaches(20))
         getattr(leader, fault)()
-        started = time.monotonic()
         entries = await follower.reaches(await append_patiently(log, "a", b"after"))
-        print(f"{fault}: recovered in {time.monotonic() - started:.1f} s")
         assert entries[:20] == before
         assert [entry.position for entry in entries] == list(range(1, len(entries) + 1))
         leader.thaw()
@@ -64,3 +61,12 @@ async def test_kill_9_of_every_node_loses_nothing_acknowledged(nats_cluster, ope
         entries = await follower.reaches(await append_patiently(log, "a", b"after"))
     assert [entries[position - 1].body for position in positions] == [b"%d" % n for n in range(300)]
     assert entries == await read_all(log)
+
+
+async def test_an_append_to_a_lost_leader_ends_with_the_election(nats_cluster, opened, monkeypatch):
+    leader = await asyncio.to_thread(nats_cluster.leader, (await opened(nats_cluster.url)).room)
+    log = await opened(next(each.url for each in nats_cluster.servers if each is not leader))
+    monkeypatch.setattr(jetstream, "_APPEND_SECONDS", 3600)
+    leader.freeze()
+    with pytest.raises(OutcomeUnknown, match="changed its leader"):
+        await log.append("a", b"")
