@@ -79,6 +79,7 @@ class World:
             (key, use.body, use.until - room.clock) for key, use in room.keys.uses.items()
         )
         keys += [(key, b"", due - room.clock) for key, (_, due) in sorted(auditor.keys.items())]
+        keys = [key for key in keys if key[2] > 0]
         tables = (room.tasks, [*room.leases.values()], room.records, room.decisions, room.barriers)
         audited = (auditor.table.requests, auditor.tasks, auditor.decisions, auditor.barriers)
         rest = names.plain(
