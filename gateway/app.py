@@ -9,12 +9,12 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, WebSocketRoute
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp
 
 from roomlog.bus.errors import RoomlogError
-from roomlog.gateway import api, monitoring, relay, stream
-from roomlog.gateway.answers import problem_response
+from roomlog.gateway import api, monitoring, openapi, relay, stream
+from roomlog.gateway.answers import json_response, problem_response
 from roomlog.gateway.guard import Guard
 from roomlog.gateway.problems import Problem, problem_of
 from roomlog.gateway.service import Service
@@ -23,6 +23,10 @@ from roomlog.gateway.service import Service
 def _dashboard_routes() -> list[BaseRoute]:
     name = "roomlog.gateway.dashboard"
     return list(getattr(import_module(name), "routes", list)()) if find_spec(name) else []
+
+
+async def _describe(request: Request) -> Response:
+    return json_response(openapi.document())
 
 
 def build(service: Service) -> ASGIApp:
@@ -44,6 +48,7 @@ def build(service: Service) -> ASGIApp:
             *api.routes(service),
             WebSocketRoute("/v1/rooms/{room}/stream", partial(stream.serve, service)),
             WebSocketRoute("/v1/rooms/{room}/log", partial(relay.serve, service)),
+            Route("/openapi.json", _describe),
             *monitoring.routes(service),
             *_dashboard_routes(),
         ],

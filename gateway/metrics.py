@@ -43,6 +43,7 @@ SERIES: dict[str, tuple[str, str | None, tuple[str, ...]]] = {
     "entries_total": ("Entries folded", "verdict", ("applied", "duplicate", "refused")),
     "lease_lapses_total": ("Leases that ran out", "kind", ("task", "resource", "seat")),
     "task_reclaims_total": ("Tasks granted again after a lapse or a revocation", *_NO_LABEL),
+    "task_deaths_total": ("Tasks that failed for good", *_NO_LABEL),
     "fence_refusals_total": ("Writes by a former holder", "code", ("stale_token", "stale_epoch")),
     "repeated_executions_total": ("Work that was begun again", "kind", ("task", "step")),
     "epoch_changes_total": ("Coordinators elected", *_NO_LABEL),
@@ -72,6 +73,8 @@ class Tally(Listener):
         for event in verdict.events:
             if event.token is not None:
                 self._on_lease(event, event.token)
+            elif event.type == "task.dead":
+                counts["task_deaths_total", ""] += 1
 
     def _on_lease(self, event: Event, token: int) -> None:
         counts = self.counts
