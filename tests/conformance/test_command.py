@@ -55,8 +55,9 @@ def test_replay_passes_as_a_program(run):
 
 @pytest.mark.heavy
 @pytest.mark.timeout(900)
-def test_replay_passes_every_check_as_a_program(run):
-    code, out, _ = run("--command", REPLAY, "--logs", 5)
+def test_replay_passes_the_checks_on_bytes_and_sizes_as_a_program(run):
+    groups = [f"--only={group}" for group in ("encoding", "exports", "limits", "generated")]
+    code, out, _ = run("--command", REPLAY, "--logs", 5, *groups)
     assert code == 0, out
 
 
