@@ -1,4 +1,4 @@
-from asyncio import create_task, sleep
+from asyncio import get_running_loop, sleep
 
 from roomlog.agents import inbox
 from support.world import virtual
@@ -11,7 +11,7 @@ def collect(messages):
         async for message in messages:
             seen.append(message)
 
-    create_task(read())
+    get_running_loop().create_task(read())
     return seen
 
 

@@ -114,11 +114,13 @@ async def test_a_step_that_finished_too_late_is_adopted(world):
     async def handler(task):
         return await task.step("send", send, task.key("send"), once=True)
 
-    world.spawn("w", lambda room: room.work(handler, lease_seconds=5))
+    world.spawn("w", lambda room: room.work(handler, lease_seconds=5, max_tasks=1))
     handle = await room.announce()
     await sleep(20)
     world.logs["w"].cut = 0
     mail.victim.resume()
+    await sleep(5)
+    start_workers(world, handler)
     assert await handle.result() == "receipt"
     assert len(mail.sent) == 1
     assert [verdict.kept for _, verdict in world.said("task.step")].count(True) >= 1

@@ -142,7 +142,7 @@ async def test_failures_back_off_then_kill_the_task_and_its_dependants(world):
 
     first = await room.announce(task_id="a")
     second = await room.announce(task_id="b", depends_on=first)
-    create_task(room.work(handler))
+    world.loop.create_task(room.work(handler))
     with pytest.raises(TaskFailed, match="task b is dead: it depends on a, which is dead"):
         await second.result()
     with pytest.raises(TaskFailed, match="KeyError: 'no such page'"):
@@ -181,7 +181,7 @@ async def test_whatever_a_handler_does_the_task_says_so(world, outcome, attempts
 @virtual
 async def test_a_hung_handler_meets_its_time_limit(world):
     room = await world.join("p")
-    create_task(room.work(hang, time_limit_seconds=100))
+    world.loop.create_task(room.work(hang, time_limit_seconds=100))
     with pytest.raises(TaskFailed, match="time limit of 100 s"):
         await (await room.announce(max_attempts=1)).result()
     assert 100 < world.now < 101
@@ -231,7 +231,7 @@ async def test_payloads_and_results_may_be_models(world):
         return page.model_copy(update={"size": page.size + 1})
 
     room = await world.join("p")
-    create_task(room.work(handler, payload_model=Page))
+    world.loop.create_task(room.work(handler, payload_model=Page))
     assert await (await room.announce(Page(url="u"))).result(Page) == Page(url="u", size=8)
     bad = await room.announce({"uri": "u"})
     with pytest.raises(TaskFailed, match="url"):
@@ -246,7 +246,7 @@ async def test_changing_a_payload_or_result_changes_nothing_in_the_room(world):
         return task.payload
 
     room = await world.join("p")
-    create_task(room.work(handler))
+    world.loop.create_task(room.work(handler))
     handle = await room.announce({"list": [1]}, task_id="t")
     (await handle.result()).clear()
     again = await room.announce({"list": [1]}, task_id="t")
