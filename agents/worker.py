@@ -53,7 +53,9 @@ class Pool(Listener):
         self._window = 1  # claims in flight: it opens while they win, and shuts when one loses
         self._started = 0
         self._running = 0
+        self._alone = False  # a suspect is running, and nothing may run beside it
         self._idle_since = link.loop.time()
+        self._finishing = False
 
     async def run(self) -> int:
         link = self._link
@@ -75,6 +77,11 @@ class Pool(Listener):
             if not link.leaving:
                 link.outbox.tell(link.presence.message(), link.timeout)
         return self._started
+
+    def finish(self) -> None:
+        """Claim nothing more, and end once the tasks in hand have."""
+        self._finishing = True
+        self.on_batch()
 
     async def _stop(self) -> None:
         self._stop_with(None)
@@ -98,7 +105,9 @@ class Pool(Listener):
             free = min(free, job.max_tasks - self._started - (self._busy - self._running))
             if self._started >= job.max_tasks and not self._busy:
                 self._stop_with(None)
-        if free <= 0 or self._over.done():
+        if self._finishing and not self._busy:
+            self._stop_with(None)
+        if free <= 0 or self._finishing or self._over.done():
             return
         task, backlog = self._turns.offer()
         if task is None:

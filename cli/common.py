@@ -5,6 +5,7 @@ import os
 import sys
 
 DONE, FAILED, USAGE, REFUSED, UNREACHABLE = range(5)
+FOR_EVER = 366 * 86_400  # the longest duration that the protocol takes
 
 
 def add_log_option(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +38,49 @@ def add_json_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for programs")
 
 
+def add_wait_options(parser: argparse.ArgumentParser, what: str) -> None:
+    """Both set `wait_seconds`, which is None if neither is given."""
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument(
+        "--wait", dest="wait_seconds", action="store_const", const=FOR_EVER, help=f"wait {what}"
+    )
+    group.add_argument(
+        "--wait-seconds", type=seconds_or_zero, metavar="S", help="wait, but for at most this long"
+    )
+
+
+def add_wrapped_command(parser: argparse.ArgumentParser) -> None:
+    """All that follows the first `--` goes into `wrapped`, unread."""
+    parser.set_defaults(wrapped=[])
+
+
+def seconds(text: str, least: float = 0.001) -> float:
+    """An argparse type. Zero is refused, never taken for "the default"."""
+    try:
+        if least <= float(text) <= FOR_EVER:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is not a number of seconds from {least:g} to {FOR_EVER}"
+    )
+
+
+def seconds_or_zero(text: str) -> float:
+    return seconds(text, 0)
+
+
+def positive(text: str, least: int = 1) -> int:
+    """An argparse type."""
+    if not (text.isascii() and text.isdigit() and len(text) < 16 and int(text) >= least):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, {least} or more")
+    return int(text)
+
+
+def natural(text: str) -> int:
+    return positive(text, 0)
+
+
 def _login_name() -> str:
     name = os.environ.get("USER") or os.environ.get("LOGNAME") or ""
     plain = "".join(char if char.isascii() and char.isalnum() else "-" for char in name)
@@ -50,8 +94,21 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def printable_lines(text: str) -> str:
+    """`printable`, but line breaks and tabs stay."""
+    return "\n".join("\t".join(map(printable, line.split("\t"))) for line in text.split("\n"))
+
+
 def complain(text: str) -> None:
     print(f"roomlog: {printable(text)}", file=sys.stderr, flush=True)
+
+
+def print_text(text: str) -> None:
+    """An agent's text as output: exact in a pipe, and harmless on a terminal."""
+    if sys.stdout.isatty():
+        print(printable_lines(text), flush=True)
+    else:
+        print_json_line(text.encode())
 
 
 def print_json(value: object) -> None:

@@ -1,6 +1,7 @@
 """The `roomlog` command. Only the chosen command's module is imported: hooks start cold."""
 
 import argparse
+import io
 import os
 import sys
 from typing import NoReturn
@@ -27,7 +28,7 @@ COMMANDS: dict[str, dict[str, tuple[str, str]]] = {
     },
     "When something is stuck": {
         "why": ("why", "explain a task, lease, decision or barrier, and what frees it"),
-        "cancel": ("intervene", "stop a task"),
+        "cancel": ("intervene", "stop a task, or abort a barrier"),
         "retry": ("intervene", "give a stopped task fresh attempts"),
         "revoke": ("intervene", "end somebody's lease"),
         "audit": ("audit", "check a log for one owner a task and evidence behind completions"),
@@ -69,6 +70,8 @@ def main(argv: list[str] | None = None) -> int:
     if name not in _TABLE:
         return _without_command(name)
     module_name, summary = _TABLE[name]
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack an agent's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         module = __import__(f"roomlog.cli.{module_name}", fromlist=["_"])
         parser = _Parser(
@@ -78,7 +81,7 @@ def main(argv: list[str] | None = None) -> int:
             allow_abbrev=False,
         )
         getattr(module, f"configure_{name}")(parser)
-        outcome = getattr(module, f"run_{name}")(parser.parse_args(rest))
+        outcome = getattr(module, f"run_{name}")(_parse(parser, rest))
         if not isinstance(outcome, int):
             import asyncio
 
@@ -97,6 +100,15 @@ def main(argv: list[str] | None = None) -> int:
             raise
         complain(str(error))
         return code
+
+
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    if parser.get_default("wrapped") is None or "--" not in words:
+        return parser.parse_args(words)
+    split = words.index("--")
+    args = parser.parse_args(words[:split])
+    args.wrapped = words[split + 1 :]
+    return args
 
 
 def _without_command(word: str) -> int:

@@ -1,0 +1,63 @@
+"""The two ways in which a command enters a room: to speak in it, or only to look."""
+
+import argparse
+import logging
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from roomlog.bus.connect import open_log
+from roomlog.bus.errors import LogBroken, LogUnreachable
+from roomlog.bus.reader import Reader
+from roomlog.cli.common import complain
+from roomlog.protocol.names import check_agent_name
+
+if TYPE_CHECKING:
+    from roomlog.agents.room import Room
+
+TIMEOUT_SECONDS = 10.0  # for one request: somebody is waiting at a prompt
+
+
+@asynccontextmanager
+async def speaking(
+    args: argparse.Namespace,
+    *,
+    create: bool = False,
+    present: bool = False,
+    capabilities: Iterable[str] = (),
+) -> AsyncIterator["Room"]:
+    """Join through the harness. Check all input first: with `create`, this makes the room."""
+    from roomlog.agents.joining import join_log
+
+    check_agent_name(args.agent)
+    # The commands say in their own words, and on one line, what the harness would log.
+    logging.getLogger("roomlog").setLevel(logging.ERROR)
+    async with (
+        await open_log(args.url, args.room, create=create) as log,
+        join_log(
+            log,
+            args.agent,
+            present=present,
+            capabilities=capabilities,
+            timeout_seconds=TIMEOUT_SECONDS,
+        ) as room,
+    ):
+        yield room
+
+
+def reader_of(room: "Room") -> Reader:
+    """The state behind a joined room, for commands that show it as it changes."""
+    return room._link.reader
+
+
+@asynccontextmanager
+async def looking(args: argparse.Namespace) -> AsyncIterator[Reader]:
+    """The room as it is now. It writes nothing, but for a tick if a deadline is overdue."""
+    check_agent_name(args.agent)
+    async with await open_log(args.url, args.room, create=False) as log, Reader(log) as reader:
+        if (due := reader.state.next_deadline) is not None and due <= reader.now():
+            try:
+                await reader.reach(await log.append(args.agent, b'{"type":"room.tick"}'))
+            except (LogBroken, LogUnreachable) as error:  # one who may only read can still look
+                complain(f"a deadline is overdue, so some of this is stale; no tick: {error}")
+        yield reader

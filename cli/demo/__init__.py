@@ -1,0 +1,28 @@
+"""`roomlog demo`: real processes share a job, and the log tells the story.
+
+`stage` runs the processes, each of them an `actor`; `story` gives them their cues and their
+mishaps; `narrator` puts the log into words; `checks` judges the result.
+"""
+
+import argparse
+from collections.abc import Awaitable
+
+from roomlog.cli.common import add_json_option
+
+
+def configure_demo(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--url", help="nats://HOST:PORT or sqlite:///FILE (default: a temporary embedded log)"
+    )
+    parser.add_argument("--room", help="a room that does not exist yet (default: demo-RANDOM)")
+    add_json_option(parser)
+    parser.epilog = (
+        "Six processes index a folder while one is killed, one is frozen and one is late.\n"
+        "The exit code is 0 only if the result is right. With --url the room is kept."
+    )
+
+
+def run_demo(args: argparse.Namespace) -> Awaitable[int]:
+    from roomlog.cli.demo.show import run_show
+
+    return run_show(args)

@@ -1,0 +1,98 @@
+"""Entries and values in words. Whatever an agent wrote comes out safe for a terminal."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from roomlog.cli.common import printable
+from roomlog.protocol import messages as wire
+from roomlog.protocol.codec import decode_object
+from roomlog.protocol.times import format_time
+from roomlog.protocol.verdicts import Event, Judged
+
+_SUBJECTS = ("task_id", "proposal_id", "phase", "key", "step", "status", "choice", "outcome")
+_BOOKKEEPING = frozenset({"type", "idempotency_key", "session", "token", "tokens", "room_id"})
+_HAVE_A_DEADLINE = (wire.DecisionPropose, wire.BarrierOpen, wire.TaskAnnounce)
+_MOST_SHOWN = 8
+
+
+def describe(judged: Judged) -> str:
+    """One line: id, time of day in UTC, sender, message, then its verdict and what it set off."""
+    entry, verdict = judged.entry, judged.verdict
+    outcome = outcomes(verdict.events)
+    if not verdict.ok:
+        kept = " (kept for the next holder)" if verdict.kept else ""
+        outcome.insert(0, f"REFUSED {verdict.code}: {shorten(verdict.detail or '', 200)}{kept}")
+    elif verdict.duplicate:
+        outcome.insert(0, f"duplicate of {verdict.id}")
+    elif verdict.code == "queued":
+        outcome.insert(0, f"queued behind {verdict.holder}")
+    if verdict.lost:
+        outcome.append(f"{count(len(verdict.lost), 'lease')} already lost")
+    if verdict.unknown_agents:
+        outcome.append(f"never heard from {listed(verdict.unknown_agents)}")
+    line = f"{entry.id:9} {format_time(entry.ts)[11:23]}  {shorten(entry.sender, 64):12} "
+    return printable(line + _message(judged) + (f"  -> {'; '.join(outcome)}" if outcome else ""))
+
+
+def outcomes(events: tuple[Event, ...]) -> list[str]:
+    more = len(events) - _MOST_SHOWN
+    return [*map(_event, events[:_MOST_SHOWN]), *([f"and {more:,} more"] if more > 0 else [])]
+
+
+def _message(judged: Judged) -> str:
+    if judged.message is None:
+        return shorten(judged.entry.body[:200].decode(errors="backslashreplace"))
+    fields = decode_object(judged.entry.body)
+    words = [shorten(fields["type"])]
+    words += [shorten(fields.pop(name)) for name in _SUBJECTS if type(fields.get(name)) is str]
+    if not isinstance(judged.message, _HAVE_A_DEADLINE):
+        fields.pop("expires_at", None)
+    rest = [item for item in fields.items() if item[0] not in _BOOKKEEPING and item[1] is not None]
+    words += [f"{shorten(name)}={brief(value)}" for name, value in rest[:_MOST_SHOWN]]
+    return " ".join(words) + (" ..." if len(rest) > _MOST_SHOWN else "")
+
+
+def _event(event: Event) -> str:
+    family, _, what = event.type.partition(".")
+    if family in ("lease", "request"):
+        if event.epoch is not None:
+            thing = f"the seat (epoch {event.epoch})"
+        else:
+            thing = shorten(event.task_id) if event.task_id else listed(event.resources)
+        if what == "granted":
+            return f"{thing} granted to {event.holder}, token {event.token}"
+        return f"{event.holder}'s {family} for {thing} {what.replace('_', ' ')}"
+    text = f"{family} {shorten(event.task_id or event.proposal_id or event.phase or '')} {what}"
+    if event.choice is not None:
+        return f"{text}: {shorten(event.choice)}"
+    return f"{text} without {listed(event.missing)}" if event.missing else text
+
+
+def shorten(text: str, width: int = 60) -> str:
+    text = printable(text[: width + 1])
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def brief(value: Any, width: int = 60) -> str:
+    """The start of a JSON value."""
+    return shorten(msgspec.json.encode(value).decode(), width)
+
+
+def listed(names: Iterable[str], most: int = 5) -> str:
+    names = list(names)
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(shorten, names[:most])) + more
+
+
+def count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def duration(seconds: float) -> str:
+    whole = int(seconds)
+    for unit, size in (("days", 86_400), ("h", 3600), ("min", 60)):
+        if whole >= 2 * size:
+            return f"{whole // size} {unit}"
+    return f"{whole} s"

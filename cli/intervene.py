@@ -1,0 +1,114 @@
+"""`roomlog cancel`, `retry` and `revoke`: an operator's word on something that is stuck."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from roomlog.agents.errors import Refused
+from roomlog.cli.common import (
+    DONE,
+    REFUSED,
+    add_json_option,
+    add_room_options,
+    complain,
+    print_json,
+    printable,
+)
+from roomlog.cli.connecting import reader_of, speaking
+from roomlog.cli.describe import outcomes
+from roomlog.cli.inputs import checked
+from roomlog.cli.subjects import add_kind_option, kind_of, request_named, resource_named
+from roomlog.protocol.state import RoomState
+
+Fields = dict[str, Any]
+
+
+def _configure(parser: argparse.ArgumentParser, what: str, epilog: str) -> None:
+    parser.add_argument("ids", nargs="+", metavar="ID", help=what)
+    parser.add_argument("--reason", help="for the log, and for whoever is interrupted")
+    add_room_options(parser)
+    add_json_option(parser)
+    parser.epilog = epilog
+
+
+def configure_cancel(parser: argparse.ArgumentParser) -> None:
+    add_kind_option(parser, ("task", "barrier"))
+    _configure(
+        parser,
+        "a task or a barrier",
+        "A task's worker is interrupted and its dependants die; `roomlog retry` undoes both.\n\n"
+        "example:\n  roomlog cancel report --reason 'wrong month'",
+    )
+
+
+async def run_cancel(args: argparse.Namespace) -> int:
+    def message(state: RoomState, name: str) -> Fields:
+        if kind_of(state, name, args) == "barrier":
+            return {"type": "barrier.resolve", "phase": name, "outcome": "abort"}
+        return {"type": "task.cancel", "task_id": name}
+
+    return await _intervene(args, message)
+
+
+def configure_retry(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--succeeded",
+        action="append",
+        metavar="STEP",
+        help="a step in doubt that you know has happened, so it is not run again; may repeat",
+    )
+    parser.set_defaults(kind="task")
+    _configure(
+        parser,
+        "a task that is dead, cancelled, expired, parked or backing off",
+        "Steps that succeeded are kept. Dependants that died with the task come back with it.\n\n"
+        "example:\n  roomlog retry ticket-7 --succeeded email",
+    )
+
+
+async def run_retry(args: argparse.Namespace) -> int:
+    def message(state: RoomState, name: str) -> Fields:
+        kind_of(state, name, args)
+        return {"type": "task.retry", "task_id": name, "succeeded": args.succeeded}
+
+    return await _intervene(args, message)
+
+
+def configure_revoke(parser: argparse.ArgumentParser) -> None:
+    add_kind_option(parser, ("task", "lease"))
+    _configure(
+        parser,
+        "a task, a resource, or the id of the message that asked for the lease",
+        "A resource ends every lease that overlaps it. A message id, as `status` and `why` show,\n"
+        "ends that one lease and never its successor. A task goes back to the pool at no cost.\n\n"
+        "example:\n  roomlog revoke msg_2a --reason 'the laptop is asleep'",
+    )
+
+
+async def run_revoke(args: argparse.Namespace) -> int:
+    def message(state: RoomState, name: str) -> Fields:
+        if kind_of(state, name, args) == "task":
+            return {"type": "lease.revoke", "task_id": name}
+        if request_named(state, name):
+            return {"type": "lease.revoke", "in_reply_to": name}
+        return {"type": "lease.revoke", "resources": [resource_named(name)]}
+
+    return await _intervene(args, message)
+
+
+async def _intervene(args: argparse.Namespace, message: Callable[[RoomState, str], Fields]) -> int:
+    """Nothing is sent unless every id names something."""
+    code = DONE
+    async with speaking(args) as room:
+        state = reader_of(room).state
+        names = dict.fromkeys(args.ids)
+        for fields in [checked(message(state, name) | {"reason": args.reason}) for name in names]:
+            verdict = await room.post(fields)
+            if args.json:
+                print_json(verdict)
+            elif verdict.ok:
+                print("\n".join(map(printable, outcomes(verdict.events))), flush=True)
+            if not verdict.ok:
+                code = REFUSED
+                complain(str(Refused(verdict)))
+    return code

@@ -1,0 +1,94 @@
+"""The commands that `roomlog why` suggests, written so that a shell reads them as meant."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from roomlog.protocol.entry import message_id
+from roomlog.protocol.model import Lease
+
+
+@dataclass(frozen=True)
+class Action:
+    """A command, and the message that it comes down to."""
+
+    command: str
+    message: dict[str, Any] | None
+    operands: tuple[str, ...] = ()
+    options: tuple[tuple[str, str], ...] = ()
+    agent: str | None = None
+
+    def line(self, place: Sequence[str]) -> str:
+        """`place` holds the options that name the log and the room."""
+        command, operands, options = self.command, self.operands, self.options
+        words = [*operands, *(value for _, value in options)]
+        if command == "post" or not all(map(str.isprintable, words)):
+            # No quoting of control characters suits every shell, but JSON spells them in ASCII.
+            command, options = "post", ()
+            operands = (json.dumps(self.message, separators=(",", ":")),)
+        flags = [word for name, value in options for word in _option(name, value)]
+        flags += [*(("--as", self.agent) if self.agent else ()), *place]
+        if command == "work" or any(operand.startswith("-") for operand in operands):
+            return shlex.join(["roomlog", command, *flags, "--", *operands])
+        return shlex.join(["roomlog", command, *operands, *flags])
+
+
+@dataclass(frozen=True)
+class Remedy:
+    purpose: str
+    actions: tuple[Action, ...]
+
+    def line(self, place: Sequence[str]) -> str:
+        return " && ".join(action.line(place) for action in self.actions)
+
+
+def _option(name: str, value: str) -> tuple[str, ...]:
+    return (f"{name}={value}",) if value.startswith("-") else (name, value)
+
+
+def _kind(kind: str, ambiguous: bool) -> tuple[tuple[str, str], ...]:
+    return (("--kind", kind),) if ambiguous else ()
+
+
+def post(message: dict[str, Any], agent: str) -> Action:
+    return Action("post", message, agent=agent)
+
+
+def retry(task_id: str, succeeded: Sequence[str] = ()) -> Action:
+    message = {"type": "task.retry", "task_id": task_id, "succeeded": list(succeeded)}
+    return Action("retry", message, (task_id,), tuple(("--succeeded", s) for s in succeeded))
+
+
+def cancel(task_id: str, ambiguous: bool) -> Action:
+    message = {"type": "task.cancel", "task_id": task_id}
+    return Action("cancel", message, (task_id,), _kind("task", ambiguous))
+
+
+def revoke(lease: Lease, ambiguous: bool) -> Action:
+    """By its request, so that a command run late cannot hit the next holder."""
+    request = message_id(lease.request)
+    message = {"type": "lease.revoke", "in_reply_to": request}
+    return Action("revoke", message, (request,), _kind("lease", ambiguous))
+
+
+def vote(proposal_id: str, choice: str, voter: str) -> Action:
+    message = {"type": "decision.vote", "proposal_id": proposal_id, "choice": choice}
+    return Action("vote", message, (proposal_id, choice), agent=voter)
+
+
+def check_in(phase: str, agent: str) -> Action:
+    return Action("checkin", {"type": "barrier.checkin", "phase": phase}, (phase,), agent=agent)
+
+
+def resolve(phase: str, outcome: str, ambiguous: bool) -> Action:
+    message = {"type": "barrier.resolve", "phase": phase, "outcome": outcome}
+    command = "approve" if outcome == "release" else "cancel"
+    return Action(command, message, (phase,), _kind("barrier", ambiguous))
+
+
+def work(capabilities: Sequence[str]) -> Action:
+    """The one suggestion with a blank to fill in."""
+    options = tuple(("--capability", name) for name in capabilities if name.isprintable())
+    return Action("work", None, ("YOUR_COMMAND",), options)
