@@ -1,0 +1,249 @@
+"""What `roomlog init` puts in each settings file, and how it finds that again."""
+
+import json
+import re
+import shlex
+import tomllib
+from abc import ABC, abstractmethod
+from typing import Any
+
+from roomlog.gateway.coding import jsontext
+from roomlog.gateway.coding.hook_input import TOOLS
+from roomlog.gateway.coding.jsontext import Node
+from roomlog.gateway.coding.settings import VARIABLES
+
+EDITORS = ("claude", "codex", "cursor")
+_FORWARDED = [*VARIABLES.values(), "ROOMLOG_AGENT", "ROOMLOG_TOKEN"]
+# `|| exit 2` blocks the edit even if roomlog is missing, or fails before its own code runs.
+_HOOKS = ("pre-edit || exit 2", "start", "end")
+_OUR_HOOK = re.compile(r".*roomlog(?:\.cli)?'? hook (?:pre-edit \|\| exit 2|start|end)")
+_MARK = "# Added by `roomlog init`; `roomlog init --undo` takes it out."
+
+
+class LeftAlone(Exception):
+    """The file is fine, but a person has to add or remove this part."""
+
+
+class Part(ABC):
+    """Both methods take and return a file's text; `path` is from the top of the worktree."""
+
+    path: str
+    mode = 0o666
+
+    @abstractmethod
+    def added_to(self, text: str) -> str: ...
+
+    @abstractmethod
+    def taken_from(self, text: str) -> str: ...
+
+
+def parts_for(editor: str, command: list[str]) -> list[Part]:
+    pre_edit, start, end = (f"{shlex.join(command)} hook {hook}" for hook in _HOOKS)
+    server = {"command": command[0], "args": [*command[1:], "mcp"]}
+    if editor == "cursor":
+        matcher = f"^(Write|Edit|Delete|MCP:({'|'.join(TOOLS)}))$"
+        hooks = {
+            "preToolUse": {"matcher": matcher, "command": pre_edit, "timeout": 60},
+            "sessionStart": {"command": start, "timeout": 30},
+            "sessionEnd": {"command": end, "timeout": 10},
+        }
+        env = {name: f"${{env:{name}}}" for name in _FORWARDED}
+        args = [*server["args"], "--folder", "${workspaceFolder}"]
+        return [
+            _Server(".cursor/mcp.json", {"type": "stdio", **server, "args": args, "env": env}),
+            _Hooks(".cursor/hooks.json", hooks, {"version": 1}),
+        ]
+
+    def group(line: str, timeout: int) -> dict[str, Any]:
+        return {"hooks": [{"type": "command", "command": line, "timeout": timeout}]}
+
+    edits = "Edit|MultiEdit|Write|NotebookEdit" if editor == "claude" else "apply_patch"
+    groups = {
+        "PreToolUse": {"matcher": f"^({edits}|mcp__roomlog__.*)$", **group(pre_edit, 60)},
+        "SessionStart": group(start, 30),
+        "SessionEnd": group(end, 10 if editor == "claude" else 3),  # all that Codex allows
+    }
+    if editor == "claude":
+        entry = {"type": "stdio", **server}
+        return [_Server(".mcp.json", entry), _Hooks(".claude/settings.json", groups, {})]
+    return [_CodexServer(server), _Hooks(".codex/hooks.json", groups, {})]
+
+
+class _Server(Part):
+    def __init__(self, path: str, entry: dict[str, Any]) -> None:
+        self.path, self._entry = path, entry
+
+    def added_to(self, text: str) -> str:
+        text, servers = _container(text, ("mcpServers",), dict)
+        if (old := servers.child("roomlog")) is not None:
+            if old.value == self._entry:
+                return text
+            if not self._is_ours(old.value):
+                raise LeftAlone("it has a server called roomlog with settings of your own")
+            text, servers = _container(jsontext.remove(text, servers, old), ("mcpServers",), dict)
+        return jsontext.insert(text, servers, "roomlog", self._entry)
+
+    def taken_from(self, text: str) -> str:
+        servers = _root(text).child("mcpServers")
+        if servers is None or (old := servers.child("roomlog")) is None:
+            return text
+        if not self._is_ours(old.value):
+            raise LeftAlone("its server called roomlog has settings of your own")
+        return _pruned(jsontext.remove(text, servers, old), ("mcpServers",))
+
+    def _is_ours(self, entry: Any) -> bool:
+        """The same but for where roomlog is installed."""
+
+        def essence(entry: dict[str, Any]) -> dict[str, Any]:
+            args = [word for word in entry["args"] if word not in ("-m", "roomlog.cli")]
+            return {**entry, "command": None, "args": args}
+
+        shaped = isinstance(entry, dict) and isinstance(entry.get("args"), list)
+        return shaped and essence(entry) == essence(self._entry)
+
+
+class _Hooks(Part):
+    def __init__(self, path: str, events: dict[str, Any], needs: dict[str, Any]) -> None:
+        self.path, self._events, self._needs = path, events, needs
+
+    def added_to(self, text: str) -> str:
+        for key, value in self._needs.items():
+            text, root = _container(text, (), dict)
+            text = text if root.child(key) else jsontext.insert(text, root, key, value)
+        for event, entry in self._events.items():
+            text, entries = _container(text, ("hooks", event), list)
+            if entry not in entries.value:
+                text, entries = _container(_without_ours(text, event), ("hooks", event), list)
+                text = jsontext.insert(text, entries, None, entry)
+        return text
+
+    def taken_from(self, text: str) -> str:
+        for event in self._events:
+            if (stripped := _without_ours(text, event)) != text:
+                text = _pruned(stripped, ("hooks", event))
+        return text
+
+
+def _without_ours(text: str, event: str) -> str:
+    def is_ours(node: Node) -> bool:
+        command = node.child("command")
+        return command is not None and _OUR_HOOK.fullmatch(str(command.value)) is not None
+
+    while (entries := jsontext.find(_root(text), ("hooks", event))) is not None:
+        found = []
+        for entry in entries.children:
+            handlers = entry.child("hooks") or Node(0, 0)
+            ours = [handler for handler in handlers.children if is_ours(handler)]
+            if is_ours(entry) or (ours and len(ours) == len(handlers.children)):
+                found.append((entries, entry))
+            elif ours:
+                found.append((handlers, ours[0]))
+        if not found:
+            break
+        text = jsontext.remove(text, *found[0])
+    return text
+
+
+def _root(text: str) -> Node:
+    root = jsontext.parse(text if text.strip() else "{}")
+    if not isinstance(root.value, dict):
+        raise ValueError("it is not a JSON object")
+    return root
+
+
+def _container(text: str, path: tuple[str, ...], kind: type) -> tuple[str, Node]:
+    """The object or array at `path`, which is added if it is missing."""
+    text = text if text.strip() else "{}\n"
+    if not path:
+        return text, _root(text)
+    text, parent = _container(text, path[:-1], dict)
+    if (node := parent.child(path[-1])) is None:
+        return _container(jsontext.insert(text, parent, path[-1], kind()), path, kind)
+    if not isinstance(node.value, kind):
+        raise ValueError(f"{'.'.join(path)} is not {'a list' if kind is list else 'an object'}")
+    return text, node
+
+
+def _pruned(text: str, path: tuple[str, ...]) -> str:
+    """Without the containers along `path` that are now blank."""
+    root = _root(text)
+    parent, node = jsontext.find(root, path[:-1]), jsontext.find(root, path)
+    if not path or parent is None or node is None or text[node.opening + 1 : node.end - 1].strip():
+        return text
+    return _pruned(jsontext.remove(text, parent, node), path[:-1])
+
+
+class _CodexServer(Part):
+    path = ".codex/config.toml"
+    _BLOCK = re.compile(
+        rf"(?:(?<=\n)\r?\n)?{re.escape(_MARK)}\s*\[mcp_servers\.roomlog\]\s*\n"
+        r"(?:(?:command|args|env_vars|startup_timeout_sec|tool_timeout_sec) = .*\n?){5}"
+    )
+
+    def __init__(self, server: dict[str, Any]) -> None:
+        timeouts = {"startup_timeout_sec": 30, "tool_timeout_sec": 660}  # past the longest wait
+        self._entry = {**server, "env_vars": _FORWARDED, **timeouts}
+
+    def added_to(self, text: str) -> str:
+        if _toml(text)[1] == self._entry:
+            return text
+        text = self.taken_from(text)
+        rest, old = _toml(text)
+        if old is not None:
+            raise LeftAlone("it has a server called roomlog with settings of your own")
+        pairs = [f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in self._entry.items()]
+        newline = "\r\n" if "\r\n" in text else "\n"
+        gap = newline * (1 if text.endswith("\n") else 2) if text else ""
+        added = text + gap + newline.join([_MARK, "[mcp_servers.roomlog]", *pairs, ""])
+        if not _reads_as(added, rest, self._entry):
+            raise LeftAlone(f"add a server roomlog to its inline mcp_servers: {', '.join(pairs)}")
+        return added
+
+    def taken_from(self, text: str) -> str:
+        rest, stripped = _toml(text)[0], self._BLOCK.sub("", text)
+        if _MARK in text and (stripped == text or not _reads_as(stripped, rest, None)):
+            raise LeftAlone("its server called roomlog has settings of your own")
+        return stripped
+
+
+def _toml(text: str) -> tuple[str, Any]:
+    """All but our server, in a form to compare, and our server."""
+    try:
+        settings = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"it is not valid TOML: {error}") from None
+    servers = settings.pop("mcp_servers", {})
+    if not isinstance(servers, dict):
+        raise ValueError("mcp_servers is not a table")
+    ours = servers.pop("roomlog", None)
+    return repr([settings, servers]), ours
+
+
+def _reads_as(text: str, rest: str, ours: Any) -> bool:
+    try:
+        return _toml(text) == (rest, ours)
+    except ValueError:
+        return False
+
+
+class PreCommit(Part):
+    """Goes first in the script, which may well end in `exit` or `exec`."""
+
+    mode = 0o777
+    _BLOCK = re.compile(rf"{re.escape(_MARK)}\r?\n.* hook pre-commit \|\| exit 1\r?\n")
+
+    def __init__(self, path: str, command: list[str]) -> None:
+        self.path = path
+        self._line = f"{shlex.join(command)} hook pre-commit || exit 1"
+
+    def added_to(self, text: str) -> str:
+        if f"{_MARK}\n{self._line}\n" in text:
+            return text
+        text = self.taken_from(text) or "#!/bin/sh\n"
+        first, _, rest = text.partition("\n") if text.startswith("#!") else ("", "", text)
+        if first and not re.search(r"[/ ](?:ba|da|z|k|a)?sh(?:\s|$)", first):
+            raise LeftAlone(f"it is not a shell script; have it run: {self._line}")
+        return f"{first}\n{_MARK}\n{self._line}\n{rest}".removeprefix("\n")
+
+    def taken_from(self, text: str) -> str:
+        return self._BLOCK.sub("", text)

@@ -1,0 +1,42 @@
+"""Small local files that an agent's processes share."""
+
+import json
+import os
+from typing import Any
+
+FORMAT = 1
+
+
+def read_bytes(path: str) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
+def write_bytes(path: str, data: bytes, mode: int = 0o600) -> None:
+    """A reader sees the old content or the new, never a part."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = f"{path}.{os.getpid()}.new"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+            file.write(data)
+        os.replace(draft, path)
+    except OSError:
+        if os.path.exists(draft):
+            os.unlink(draft)
+        raise
+
+
+def read_notes(path: str) -> dict[str, Any]:
+    """Empty if the file is missing, damaged or of another format: all of these can be rebuilt."""
+    try:
+        notes = json.loads(read_bytes(path) or b"{}")
+    except ValueError:
+        return {}
+    return notes if isinstance(notes, dict) and notes.get("format") == FORMAT else {}
+
+
+def write_notes(path: str, notes: dict[str, Any]) -> None:
+    write_bytes(path, json.dumps({**notes, "format": FORMAT}).encode())

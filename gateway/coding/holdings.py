@@ -1,0 +1,70 @@
+"""What an agent holds, and who stands in its way. The rules decide; this only looks."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from roomlog.gateway.coding.agent import Agent
+from roomlog.gateway.coding.repository import covers
+from roomlog.gateway.coding.roster import Roster
+from roomlog.protocol.entry import message_id
+from roomlog.protocol.messages import MAX_TOKENS
+from roomlog.protocol.model import Lease
+from roomlog.protocol.state import RoomState
+from roomlog.protocol.times import micros
+
+Fields = dict[str, Any]
+
+
+def held_by(state: RoomState, name: str) -> list[Lease]:
+    """Its granted tasks and paths, whichever of its processes asked for them."""
+    leases = state.by_token.values()
+    return [lease for lease in leases if lease.holder == name and lease.kind != "seat"]
+
+
+def writable(state: RoomState, name: str) -> list[str]:
+    exclusive = (lease for lease in held_by(state, name) if lease.mode == "exclusive")
+    return [resource for lease in exclusive for resource in lease.resources]
+
+
+def lacking(state: RoomState, name: str, resources: Iterable[str]) -> list[str]:
+    held = writable(state, name)
+    return [resource for resource in resources if not covers(held, resource)]
+
+
+def holders(state: RoomState, resources: Iterable[str]) -> list[Lease]:
+    return [lease for _, lease in sorted(state.held.conflicts((*resources,), "exclusive").items())]
+
+
+def waiters(state: RoomState, resources: Iterable[str]) -> list[Lease]:
+    return [lease for _, lease in sorted(state.queue.conflicts((*resources,), "exclusive").items())]
+
+
+def acquire(state: RoomState, name: str, resources: list[str], seconds: float, note: str) -> Fields:
+    fields: Fields = {"type": "lease.acquire", "resources": resources}
+    fields.update(lease_seconds=seconds, note=note)
+    # Whoever waits for this agent anyway need not hold it up.
+    for waiter in waiters(state, resources):
+        for lease in holders(state, waiter.resources):
+            if lease.holder == name and lease.token is not None:
+                return fields | {"token": lease.token}
+    return fields
+
+
+def renewal(leases: Iterable[Lease]) -> Fields:
+    return {"type": "lease.renew", "tokens": [lease.token for lease in leases][:MAX_TOKENS]}
+
+
+def release(lease: Lease) -> Fields:
+    return {"type": "lease.release", "in_reply_to": message_id(lease.request), "refund": True}
+
+
+def revocations(agent: Agent, leases: Collection[Lease], now: int) -> list[Fields]:
+    """An agent with no server takes long leases. One short lease after it dies, they can go."""
+    roster, short = Roster(agent.worktree.home), micros(agent.settings.lease_seconds)
+    reason = "its holder's process has ended"
+    return [
+        {"type": "lease.revoke", "in_reply_to": message_id(lease.request), "reason": reason}
+        for lease in leases
+        if lease.deadline - lease.length + short <= now < lease.deadline
+        and roster.has_died(lease.holder)
+    ]

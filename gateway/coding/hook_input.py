@@ -1,0 +1,75 @@
+"""What Claude Code, Codex and Cursor send to a hook on its standard input."""
+
+import json
+import os
+import re
+from typing import Any
+
+TOOLS = (
+    *("briefing", "add_task", "take_task", "update_task", "reserve", "release"),
+    *("send_message", "read_news", "plan", "propose", "vote", "check_in"),
+)
+_EDITS = ("Edit", "MultiEdit", "Write", "NotebookEdit", "Delete", "apply_patch")
+_NEVER_EDITS = ("Read", "Grep", "Glob", "LS", "NotebookRead", "Bash", "Shell")
+_PATH_FIELDS = ("file_path", "notebook_path", "path")
+_PATCHED = r"(?m)^\s*\*\*\* (?:(?:Add|Update|Delete) File|Move to): *(.*\S)"
+
+
+class HookInput:
+    def __init__(self, data: bytes) -> None:
+        try:
+            fields = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"the hook's input is not JSON ({error})") from None
+        if not isinstance(fields, dict):
+            raise ValueError("the hook's input is not a JSON object")
+        self._fields: dict[str, Any] = fields
+        self.from_cursor = "cursor_version" in fields
+        self.session = self.text("conversation_id") or self.text("session_id")
+        if not self.session:
+            raise ValueError("the hook's input has no session_id")
+        self.tool = self.text("tool_name")
+        roots = fields.get("workspace_roots")
+        root = roots[0] if isinstance(roots, list) and roots and isinstance(roots[0], str) else ""
+        self.folder = os.path.abspath(self.text("cwd") or root)
+
+    def text(self, name: str) -> str:
+        value = self._fields.get(name)
+        if value is not None and not isinstance(value, str):
+            raise ValueError(f"{name} in the hook's input is not a string")
+        return value or ""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        arguments = self._fields.get("tool_input") or {}
+        if isinstance(arguments, str) and arguments.startswith("{"):
+            arguments = json.loads(arguments)
+        if not isinstance(arguments, dict):
+            raise ValueError("tool_input in the hook's input is not an object")
+        return arguments
+
+    @property
+    def room_tool(self) -> str | None:
+        """The tool of `roomlog mcp` that is about to be called, if it is one."""
+        name = self.tool.removeprefix("mcp__roomlog__").removeprefix("MCP:")
+        return name if name != self.tool and name in TOOLS else None
+
+    def edited_paths(self) -> list[str]:
+        """Resolved. Editors differ on whether `..` or a link comes first, so both count."""
+        if self.tool in _NEVER_EDITS:
+            return []
+        arguments = self.arguments
+        if self.tool == "apply_patch":
+            names = re.findall(_PATCHED, str(arguments.get("command") or arguments.get("input")))
+        else:
+            names = [arguments[field] for field in _PATH_FIELDS if field in arguments][:1]
+        if not names and (self.tool in _EDITS or not self.tool):
+            raise ValueError(f"the hook's input names no file for {self.tool or 'its tool'}")
+        paths: list[str] = []
+        for name in names:
+            if not isinstance(name, str) or not name or "\0" in name:
+                raise ValueError(f"{name!r} in the hook's input is not a path")
+            path = os.path.join(self.folder, os.path.expanduser(name))
+            readings = (path, os.path.normpath(path)) if ".." in path else (path,)
+            paths += map(os.path.realpath, readings)
+        return list(dict.fromkeys(paths))

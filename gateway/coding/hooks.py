@@ -1,0 +1,96 @@
+"""What each hook does. A repeated edit gets no further than `receipt`, so imports here are late."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from roomlog.gateway.coding import processes
+from roomlog.gateway.coding.agent import Agent
+from roomlog.gateway.coding.hook_input import HookInput
+from roomlog.gateway.coding.receipt import still_holds
+from roomlog.gateway.coding.repository import Worktree, outermost
+from roomlog.gateway.coding.roster import Roster
+from roomlog.gateway.coding.settings import variable
+
+Options = Mapping[str, Any]
+
+# Why a session starts, or ends, when the same agent carries on under another session id.
+_CONTINUES = ("clear", "compact", "fork")
+_PAUSES = ("clear", "resume")
+
+
+def given_name(options: Options) -> str | None:
+    name = options.get("agent") or variable("ROOMLOG_AGENT")
+    if name is None:
+        return None
+    from roomlog.protocol.names import check_agent_name
+
+    return check_agent_name(name)
+
+
+def pre_edit(given: HookInput, options: Options) -> list[str]:
+    """Reserve what the tool is about to write. Returns any reasons to block it."""
+    project = _project(given, options)
+    if (tool := given.room_tool) is not None:
+        Roster(project.home).expect_call(_agent(project, given).name, tool, given.arguments)
+        return []
+    found: dict[str, tuple[Worktree, list[str]]] = {}
+    for path in given.edited_paths():
+        if (worktree := project.holding(path)) is not None:
+            found.setdefault(worktree.home, (worktree, []))[1].append(worktree.resource(path))
+    for worktree, resources in found.values():
+        agent = _agent(worktree, given)
+        if not still_holds(agent, resources):
+            from roomlog.gateway.coding.edits import reserve_for_edit
+
+            if reasons := reserve_for_edit(agent, outermost(resources)):
+                return reasons
+    return []
+
+
+def start(given: HookInput, options: Options) -> str:
+    from roomlog.gateway.coding.briefing import INSTRUCTIONS, briefing
+    from roomlog.gateway.coding.visit import Visit, visit
+
+    async def brief(here: Visit) -> str:
+        await here.settle()
+        return "\n".join([INSTRUCTIONS, "", *here.tell_losses(), briefing(here, here.now())])
+
+    agent = _agent(_project(given, options), given, replaces=given.text("source") in _CONTINUES)
+    agent.sweep()
+    return visit(agent, brief)
+
+
+def end(given: HookInput, options: Options) -> None:
+    from roomlog.gateway.coding import holdings
+    from roomlog.gateway.coding.visit import Visit, visit
+
+    async def release_all(here: Visit) -> None:
+        for lease in holdings.held_by(here.state, here.agent.name):
+            await here.post(holdings.release(lease))
+
+    project, paused = _project(given, options), given.text("reason") in _PAUSES
+    name = given_name(options) or Roster(project.home).end_session(
+        processes.editor(), given.session, paused=paused
+    )
+    if name is not None and not paused:
+        visit(Agent(project, name), release_all)
+
+
+def _project(given: HookInput, options: Options) -> Worktree:
+    """The agent's shell may have wandered out of the project that it was started in."""
+    project = Worktree.around(given.folder, options)
+    if not os.path.isdir(project.home) and (started_in := variable("CLAUDE_PROJECT_DIR")):
+        first = Worktree.around(started_in, options)
+        if project.git is None or first.holding(project.root) is not None:
+            return first
+    return project
+
+
+def _agent(worktree: Worktree, given: HookInput, *, replaces: bool = False) -> Agent:
+    name = given_name(worktree.options) or Roster(worktree.home).for_session(
+        processes.editor(), given.session, replaces=replaces
+    )
+    agent = Agent(worktree, name)
+    agent.was_active(worktree=worktree.root, transcript=given.text("transcript_path"))
+    return agent

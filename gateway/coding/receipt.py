@@ -1,0 +1,56 @@
+"""The commonest edit, of a file that the agent already holds, passed without loading the rules.
+
+Whoever last ran the rules for the agent leaves a receipt: what it held at some entry, and for how
+long. The receipt counts only if the embedded log still has that entry, and nothing after it could
+have ended a lease. In any doubt the answer is no, and the rules decide.
+"""
+
+import time
+from zlib import crc32
+
+from roomlog.bus.errors import NoSuchRoom
+from roomlog.bus.sqlite_file import SqliteFile
+from roomlog.bus.urls import scheme_of, sqlite_path
+from roomlog.gateway.coding.agent import Agent
+from roomlog.gateway.coding.files import read_notes
+from roomlog.gateway.coding.repository import covers, is_within
+
+# A message that ends a lease has one of these in its type, or hides it behind an escape.
+ENDS_ANYONES = (b"revoke", b"cancel", b"\\u")
+ENDS_ITS_OWN = (*ENDS_ANYONES, b"release", b"complete", b"fail")
+_MOST_ENTRIES = 2000
+# Not through SqliteStore, whose imports cost more than all the rest of this hook.
+_FROM = """
+    SELECT sender, ts, CAST(body AS BLOB) FROM rooms, entries
+    WHERE name = ? AND entries.id BETWEEN (rooms.id << 40) + ? AND (rooms.id << 40) + ?
+    ORDER BY entries.id"""
+
+
+def still_holds(agent: Agent, resources: list[str]) -> bool:
+    receipt = read_notes(agent.file("receipt"))
+    if not receipt or scheme_of(agent.worktree.url) != "sqlite":
+        return False
+    if not all(covers(receipt["held"], name) for name in resources):
+        return False
+    told = agent.told(receipt["room_id"]).get("changes", {})
+    for changed, position in receipt["changes"].items():
+        if told.get(changed, 0) < position and any(is_within(n, changed) for n in resources):
+            return False
+    try:
+        file = SqliteFile(sqlite_path(agent.worktree.url), create=False)
+    except NoSuchRoom:
+        return False
+    try:
+        first = receipt["position"]
+        rows = file.query(_FROM, agent.settings.room, first, first + _MOST_ENTRIES)
+    finally:
+        file.close()
+    if not 0 < len(rows) <= _MOST_ENTRIES or [rows[0][1], crc32(rows[0][2])] != receipt["entry"]:
+        return False
+    elapsed, previous = 0, rows[0][1]
+    for sender, ts, body in [*rows[1:], ("", time.time_ns() // 1000, b"")]:
+        words = ENDS_ITS_OWN if sender == agent.name else ENDS_ANYONES
+        if ts < previous or any(word in body for word in words):
+            return False
+        elapsed, previous = elapsed + ts - previous, ts
+    return bool(elapsed < receipt["good_for"])

@@ -1,0 +1,141 @@
+"""Reserving and releasing paths.
+
+Two leases conflict even under one name. So to widen or narrow a reservation the agent queues for
+the new one and then releases the old, whose release grants it: nobody can get in between.
+"""
+
+from collections.abc import Iterable
+
+from roomlog.bus.errors import RoomlogError
+from roomlog.gateway.coding import holdings, wording
+from roomlog.gateway.coding.desk import Desk
+from roomlog.gateway.coding.repository import covers, outermost
+from roomlog.protocol import resources as rules
+from roomlog.protocol.entry import position_of
+from roomlog.protocol.model import Lease
+
+_SWAP_SECONDS = 15.0
+_MOST_ROUNDS = 20
+_MOST_RESOURCES = 256
+
+
+class Declined(RoomlogError):
+    """Its text is for the model, with other agents' words already marked."""
+
+
+async def reserve(desk: Desk, resources: list[str], note: str, wait_seconds: float) -> None:
+    """Hold all of `resources`, or take nothing new."""
+    deadline = desk.link.loop.time() + wait_seconds
+    for _ in range(_MOST_ROUNDS):
+        missing = holdings.lacking(desk.state, desk.name, resources)
+        if not missing:
+            return
+        own = _own(desk, missing)
+        _check_no_task(desk, own, "reserve the paths around it one by one")
+        wanted = outermost([*missing, *(name for lease in own for name in lease.resources)])
+        if len(wanted) > _MOST_RESOURCES:
+            raise Declined(f"that is more than {_MOST_RESOURCES} paths: reserve their folders")
+        await _revoke_the_dead(desk, wanted)
+        wait = max(0.0, round(deadline - desk.link.loop.time(), 3))
+        if own and not wait and (other := _in_the_way(desk, wanted, own)) is not None:
+            raise _refusal(desk, other)
+        await _acquire(desk, wanted, note, max(wait, _SWAP_SECONDS) if own else wait)
+    raise Declined("the reservation kept being overtaken; try again")
+
+
+async def release(desk: Desk, resources: list[str] | None) -> list[str]:
+    """Give up `resources`, or with None every path that is not a task's. Returns what was freed."""
+    if resources is None:
+        own = [lease for lease in holdings.held_by(desk.state, desk.name) if not lease.task_id]
+        await desk.give_up(own)
+        return [name for lease in own for name in lease.resources]
+    own = _own(desk, resources)
+    _check_no_task(desk, own, "it is freed when you finish the task or give it back")
+    freed = [name for lease in own for name in lease.resources if covers(resources, name)]
+    for lease in own:
+        kept = [name for name in lease.resources if name not in freed]
+        if whole := [name for name in kept if any(covers([name], each) for each in resources)]:
+            raise Declined(f"you hold all of {_shown(desk, whole)}: release it as a whole")
+        if kept and (waiter := next(iter(holdings.waiters(desk.state, kept)), None)):
+            raise Declined(
+                f"{_shown(desk, lease.resources)} were reserved together, and {waiter.holder} is "
+                f"waiting for {_shown(desk, waiter.resources)}: release them together"
+            )
+    for lease in own:
+        if kept := [name for name in lease.resources if name not in freed]:
+            await _acquire(desk, kept, lease.note or "", _SWAP_SECONDS)
+        else:
+            await desk.give_up([lease])
+    return freed
+
+
+async def _acquire(desk: Desk, wanted: list[str], note: str, wait: float) -> None:
+    """One request, to its end. The caller looks at what came of it."""
+    seconds = desk.agent.settings.lease_seconds
+    fields = holdings.acquire(desk.state, desk.name, wanted, seconds, note)
+    verdict = await desk.ask(fields | {"wait_seconds": wait})
+    if verdict.code == "held":
+        blocker = rules.blocker(desk.state, (*wanted,), shown_token=fields.get("token"))
+        if blocker is not None and blocker.holder != desk.name:
+            raise _refusal(desk, blocker)
+    elif not verdict.ok and verdict.code != "stale_token":
+        raise Declined(f"the room refused it: {verdict.detail}")
+    request = position_of(verdict.id)
+
+    def place() -> Lease | None:
+        lease = desk.state.leases.get(request)
+        return lease if lease is not None and lease.token is None else None
+
+    def only_its_own_remain() -> bool:
+        own = _own(desk, wanted)
+        replaced = all(not x.task_id and all(covers(wanted, n) for n in x.resources) for x in own)
+        narrowing = len(own) == 1 and all(name in own[0].resources for name in wanted)
+        return bool(own) and (replaced or narrowing) and not _in_the_way(desk, wanted, own, request)
+
+    try:
+        while place() is not None:
+            if only_its_own_remain():
+                await desk.give_up(_own(desk, wanted))
+            elif not await desk.wait(lambda: place() is None or only_its_own_remain(), 1):
+                await _revoke_the_dead(desk, wanted)
+    finally:
+        if (left := place()) is not None:  # the call was cancelled
+            desk.link.outbox.tell(holdings.release(left), seconds)
+
+
+def _own(desk: Desk, resources: Iterable[str]) -> list[Lease]:
+    return [lease for lease in holdings.holders(desk.state, resources) if lease.holder == desk.name]
+
+
+def _in_the_way(
+    desk: Desk, wanted: list[str], own: list[Lease], before: float = float("inf")
+) -> Lease | None:
+    """Another holder, or an earlier waiter: it would get what this agent lets go."""
+    others = [lease for lease in holdings.holders(desk.state, wanted) if lease not in own]
+    others += [lease for lease in holdings.waiters(desk.state, wanted) if lease.request < before]
+    return others[0] if others else None
+
+
+async def _revoke_the_dead(desk: Desk, wanted: list[str]) -> None:
+    others = [x for x in holdings.holders(desk.state, wanted) if x.holder != desk.name]
+    for revocation in holdings.revocations(desk.agent, others, desk.now()):
+        await desk.ask(revocation)
+
+
+def _check_no_task(desk: Desk, own: list[Lease], advice: str) -> None:
+    for lease in own:
+        if lease.task_id is not None:
+            task = wording.label(lease.task_id)
+            raise Declined(f"{_shown(desk, lease.resources)} comes with your task {task}: {advice}")
+
+
+def _shown(desk: Desk, resources: Iterable[str]) -> str:
+    return wording.paths(desk.agent.worktree, list(resources))
+
+
+def _refusal(desk: Desk, blocker: Lease) -> Declined:
+    why = wording.in_the_way(desk.agent.worktree, desk.state, blocker, desk.now())
+    return Declined(
+        f"Nothing was reserved: {why}\nWork on something else, queue with wait_seconds, or ask "
+        f"{blocker.holder} with send_message."
+    )

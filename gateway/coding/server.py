@@ -1,0 +1,145 @@
+"""`roomlog mcp`: the tools over standard input and output, for as long as the editor lives."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, suppress
+from contextvars import ContextVar
+from functools import wraps
+from importlib.metadata import version
+from typing import Any
+
+from mcp.server import MCPServer
+from mcp.server.mcpserver.exceptions import ToolError
+
+from roomlog.agents.errors import Refused
+from roomlog.bus.errors import RoomlogError
+from roomlog.bus.urls import scheme_of
+from roomlog.gateway.coding import processes, wording
+from roomlog.gateway.coding.agent import Agent
+from roomlog.gateway.coding.briefing import INSTRUCTIONS
+from roomlog.gateway.coding.desk import Desk, open_desk
+from roomlog.gateway.coding.hook_input import TOOLS
+from roomlog.gateway.coding.hooks import given_name
+from roomlog.gateway.coding.repository import Worktree
+from roomlog.gateway.coding.roster import Roster
+from roomlog.gateway.coding.tools import Tools
+from roomlog.protocol.names import check_room_name
+
+_WATCH_SECONDS = 0.25
+_RETRY_SECONDS = 5.0
+_ARGUMENTS: ContextVar[dict[str, Any]] = ContextVar("roomlog_arguments")
+_DESK: ContextVar[Desk] = ContextVar("roomlog_desk")
+_EXPECTED = (RoomlogError, ValueError, OSError)
+
+logger = logging.getLogger("roomlog")
+
+
+class Server(MCPServer[None]):
+    def __init__(self, folder: str, options: Mapping[str, Any]) -> None:
+        super().__init__(
+            "roomlog", instructions=INSTRUCTIONS, version=version("roomlog"), log_level="WARNING"
+        )
+        self._worktree = Worktree.around(folder, options)
+        scheme_of(self._worktree.url)
+        check_room_name(self._worktree.settings.room)
+        self._roster = Roster(self._worktree.home)
+        self._editor = processes.editor()
+        self._given = given_name(options)
+        self._name = self._given or self._roster.for_server(self._editor)
+        self._desks: dict[str, tuple[Desk, AsyncExitStack]] = {}
+        self._opening = asyncio.Lock()
+        Agent(self._worktree, self._name).was_active()
+        tools = Tools(_DESK.get, os.path.realpath(folder))
+        for name in TOOLS:
+            tool = getattr(tools, name)
+            text = " ".join(tool.__doc__.split())
+            self.add_tool(self._at_desk(tool), description=text, structured_output=False)
+
+    async def call_tool(self, name: str, arguments: dict[str, Any], context: Any = None) -> Any:
+        _ARGUMENTS.set(arguments)  # as they were sent, which is how a hook saw them
+        return await super().call_tool(name, arguments, context)
+
+    def _at_desk(self, tool: Callable[..., Awaitable[str]]) -> Callable[..., Awaitable[str]]:
+        @wraps(tool)
+        async def call(**arguments: Any) -> str:
+            desk = None
+            try:
+                if self._given is None:
+                    caller = self._roster.caller(self._editor, tool.__name__, _ARGUMENTS.get())
+                    self._name = caller or self._name
+                Agent(self._worktree, self._name).was_active()
+                _DESK.set(desk := await self._desk(self._name))
+                desk.calls += 1
+                try:
+                    await desk.settle()
+                    reply = await tool(**arguments)
+                finally:
+                    desk.calls -= 1
+                    desk.agent.was_active()
+            except _EXPECTED as error:
+                raise ToolError(_with_losses(desk, _explained(error))) from None
+            return _with_losses(desk, reply, hint=tool.__name__ not in ("briefing", "read_news"))
+
+        return call
+
+    async def _desk(self, name: str) -> Desk:
+        """Opened on demand, and again after a failure: the log may be away at the start."""
+        if name in self._desks and self._desks[name][0].link.reader.error is None:
+            return self._desks[name][0]
+        async with self._opening:
+            if name in self._desks and self._desks[name][0].link.reader.error is not None:
+                await self._desks.pop(name)[1].aclose()
+            if name not in self._desks:
+                stack = AsyncExitStack()
+                desk = await stack.enter_async_context(open_desk(Agent(self._worktree, name)))
+                self._desks[name] = desk, stack
+            return self._desks[name][0]
+
+    async def _stay_in_the_room(self) -> None:
+        while True:
+            for name in {self._name, *self._desks}:
+                try:
+                    await self._desk(name)
+                except _EXPECTED as error:
+                    logger.warning("%s cannot join the room: %s", name, error)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _outlive_editor(self) -> None:
+        """Its other children may hold this server's input open after it has died."""
+        pause = _WATCH_SECONDS * (1 if os.path.isdir("/proc/self") else 8)  # else it runs ps
+        while not processes.has_ended(self._editor.key):
+            await asyncio.sleep(pause)
+
+    async def serve(self) -> None:
+        """Returns with the leases released. The thread that reads the input may be blocked."""
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.add_signal_handler(number, stop.set)
+        work = (self.run_stdio_async(), self._outlive_editor(), self._stay_in_the_room())
+        tasks: list[asyncio.Task[Any]] = [*map(loop.create_task, work)]
+        tasks.append(loop.create_task(stop.wait()))
+        done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*(stack.aclose() for _, stack in self._desks.values()))
+        with suppress(BrokenPipeError):
+            for task in done:
+                task.result()
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, Refused):  # its words may quote another agent's
+        return f"Refused ({error.code}): {wording.untrusted(error.verdict.detail, 400)}"
+    return str(error)
+
+
+def _with_losses(desk: Desk | None, reply: str, *, hint: bool = False) -> str:
+    if desk is None:
+        return reply
+    lines = [*desk.trail.tell_losses(), reply]
+    if hint and (unread := len(desk.trail.unread())):
+        lines.append(f"({unread} unread: read_news)")
+    return "\n".join(lines)
