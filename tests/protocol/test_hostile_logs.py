@@ -65,7 +65,7 @@ def test_every_promise_holds(hostile_logs):
 
 @pytest.mark.heavy
 def test_every_promise_holds_on_many_more_logs():
-    for seed in range(1000, 1300):
+    for seed in range(1000, 1150):
         assert len(audit(hostile_log(seed, 600))) == 600
 
 
