@@ -19,6 +19,7 @@ from roomlog.agents.turns import Turns
 from roomlog.agents.values import copy_of
 from roomlog.bus.errors import LogUnreachable
 from roomlog.bus.reader import Listener
+from roomlog.protocol import model
 from roomlog.protocol.codec import InvalidMessage
 
 _MAX_CLAIMS_IN_FLIGHT = 64
@@ -107,13 +108,15 @@ class Pool(Listener):
                 self._stop_with(None)
         if self._finishing and not self._busy:
             self._stop_with(None)
-        if free <= 0 or self._finishing or self._over.done():
+        if free <= 0 or self._alone or self._finishing or self._over.done():
             return
         task, backlog = self._turns.offer()
         if task is None:
             self._stop_if_idle()
         elif backlog > self._claiming:
             turn = self._turns.turn(task, backlog, just_freed=just_freed)
+            if _is_suspect(task):
+                free, backlog = (0 if self._busy else 1), 1
             for _ in range(min(free, backlog - self._claiming)):
                 turn = max(turn, self._turns.after_outage(task, self._busy, job.concurrency))
                 if turn > self._link.loop.time():
@@ -133,7 +136,8 @@ class Pool(Listener):
     async def _serve(self, task_id: str | None) -> None:
         link, holding, started = self._link, Holding("a task"), False
         try:
-            if (task_id := await self._claim(holding, task_id)) is not None:
+            task_id = await self._claim(holding, task_id)
+            if task_id is not None and self._admit(link.state.tasks[task_id]):
                 started = True
                 self._started += 1
                 self._running += 1
@@ -144,8 +148,16 @@ class Pool(Listener):
             self._busy -= 1
             if started:
                 self._running -= 1
+                self._alone = False
                 self._idle_since = link.loop.time()
         self._claim_more(just_freed=started)
+
+    def _admit(self, task: model.Task) -> bool:
+        """A claim that names no task can be granted one that must wait."""
+        if self._alone or (self._running and _is_suspect(task)):
+            return False
+        self._alone = _is_suspect(task)
+        return True
 
     async def _claim(self, holding: Holding, task_id: str | None) -> str | None:
         link, job = self._link, self._job
@@ -223,3 +235,15 @@ class Pool(Listener):
                 text = f"it ran past its time limit of {job.time_limit_seconds:g} s"
             logger.warning("task %r failed: %r", task.id, text, exc_info=not limit.expired())
             return {"type": "task.fail", "error": text}
+
+
+def _is_suspect(task: model.Task) -> bool:
+    """Its last worker died, and one attempt is left.
+
+    That attempt runs alone, or a task that kills its workers would take its neighbours with it.
+    """
+    ended = task.attempts - (task.state == "running")
+    if not ended or ended != task.max_attempts - 1:
+        return False
+    outcomes = [each.outcome for each in task.history if each.counted and each.outcome != "running"]
+    return outcomes[-1:] == ["lapsed"]
