@@ -110,11 +110,11 @@ async def _get_messages(service: Service, visit: Visit, request: Request) -> Res
             if query.text("after") is None:
                 after = await room.start_position()
             cursor = await Cursor.open(room, after, selection)
-            items = await cursor.take_page(limit)
-            while not items and not cursor.behind and time_left():
+            lines = await cursor.take_page(limit)
+            while not lines and not cursor.behind and time_left():
                 await cursor.wait(visit.credential.agent, time_left())
-                items = await cursor.take_page(limit)
-            return json_text_response(cursor.page(items))
+                lines = await cursor.take_page(limit)
+            return json_text_response(cursor.page(lines))
     except Problem as problem:
         if problem.code != "no_such_room" or fingerprint:
             raise

@@ -15,9 +15,12 @@ from roomlog.protocol.verdicts import Judged
 
 KEPT_ENTRIES = 8192
 KEPT_BYTES = 16 * 1024 * 1024
-# Waking every unfiltered client for every entry would take all the CPU in a crowded room. Rounds
-# are spaced by this much for each client woken, and what arrives between two shares a frame.
-_SECONDS_A_CLIENT = 0.00025
+# Waking every unfiltered client for every entry would take all the CPU in a crowded room. They are
+# woken in rounds, a few at a time so that posts get through meanwhile. After a round comes a rest,
+# and all that arrives before a client's next turn shares one frame.
+_CLIENTS_A_TURN = 16
+_RESTS_A_ROUND = 2
+_LONGEST_REST_SECONDS = 1.0
 
 T = TypeVar("T")
 _Waiter = asyncio.Future[Entry | None]
@@ -56,8 +59,8 @@ class Feed(Listener):
         self._by_type: Index[tuple[_Waiter, Selection]] = Index()
         self._by_addressee: Index[tuple[_Waiter, Selection]] = Index()
         self._unfiltered: Index[_Waiter] = Index()  # by agent
-        self._round: asyncio.TimerHandle | None = None
-        self._next_round = 0.0
+        self._in_round = False  # or in the rest after one
+        self._news = False
 
     def after(self, position: int, limit: int) -> list[Item] | None:
         """None if the entry after `position` is no longer kept."""
@@ -107,17 +110,25 @@ class Feed(Listener):
         self._before = item.entry
 
     def on_batch(self) -> None:
-        if self._round is None and self._unfiltered.by_key:
-            if self._loop.time() >= self._next_round:
-                self._run_round()
-            else:
-                self._round = self._loop.call_at(self._next_round, self._run_round)
+        self._news = True
+        if not self._in_round:
+            self._start_round()
 
-    def _run_round(self) -> None:
-        waiters = self._unfiltered.all()
-        self._round = None
-        self._next_round = self._loop.time() + len(waiters) * _SECONDS_A_CLIENT
-        _wake(waiters)
+    def _start_round(self) -> None:
+        waiters = self._unfiltered.all() if self._news else []
+        self._news, self._in_round = False, bool(waiters)
+        if waiters:
+            self._take_turn(waiters, 0, self._loop.time())
+
+    def _take_turn(self, waiters: list[_Waiter], start: int, began: float) -> None:
+        if start < len(waiters):
+            _wake(waiters[start : start + _CLIENTS_A_TURN])
+            self._loop.call_soon(self._take_turn, waiters, start + _CLIENTS_A_TURN, began)
+        elif len(waiters) <= _CLIENTS_A_TURN:
+            self._start_round()
+        else:
+            rest = min(_RESTS_A_ROUND * (self._loop.time() - began), _LONGEST_REST_SECONDS)
+            self._loop.call_later(rest, self._start_round)
 
     def on_skip(self) -> None:
         self._items, self._bytes, self._before = [], 0, None

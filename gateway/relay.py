@@ -7,7 +7,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from roomlog.bus import checks
 from roomlog.bus import websocket_wire as wire
-from roomlog.bus.errors import RoomlogError
+from roomlog.bus.errors import HistoryChanged, RoomlogError
 from roomlog.gateway import roles, sockets
 from roomlog.gateway.problems import Problem, problem_of
 from roomlog.gateway.query import Query
@@ -94,8 +94,9 @@ class _Requests:
             # Held back, not refused: a refused renewal would cost a healthy agent its lease.
             while seconds := self._visit.meter.take():
                 await asyncio.sleep(seconds)
-            if self._room.reader.error is not None:
-                raise self._room.reader.error
+            # After any other failure, a client that reconnects may find the room mended.
+            if (error := self._room.reader.error) and not isinstance(error, HistoryChanged):
+                raise error
             self._room.spawn(self._serve_one(request))
 
     async def _serve_one(self, request: wire.Request) -> None:
@@ -124,6 +125,8 @@ class _Requests:
 
     async def _perform(self, request: wire.Request) -> wire.Answer:
         room, ref = self._room, request.ref
+        if room.reader.error is not None:
+            raise room.reader.error
         match request:
             case wire.Append(body=body):
                 self._check(body)

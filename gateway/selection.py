@@ -8,16 +8,22 @@ from roomlog.protocol.messages import Application, BarrierOpen, DecisionPropose
 from roomlog.protocol.stamped import stamp
 from roomlog.protocol.verdicts import Judged
 
+_KEPT_VERDICT_BYTES = 4096
+
 
 class Item:
     def __init__(self, judged: Judged) -> None:
         self.entry = judged.entry
         self.verdict = judged.verdict
+        self.kept_line = ""
         self._message = judged.message
 
-    @cached_property
     def line(self) -> str:
-        return stamp(self.entry, self.verdict).decode()
+        line = self.kept_line or stamp(self.entry, self.verdict).decode()
+        # A grant repeats its task's payload, which the feed's bound on memory does not count.
+        if len(line) <= len(self.entry.body) + _KEPT_VERDICT_BYTES:
+            self.kept_line = line
+        return line
 
     @cached_property
     def packed(self) -> bytes:

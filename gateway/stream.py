@@ -58,9 +58,9 @@ async def _send_messages(socket: Socket, cursor: Cursor, agent: str) -> None:
     clock = asyncio.get_running_loop().time
     due = clock() + QUIET_SECONDS
     while True:
-        items = await cursor.take(MAX_LIMIT, FRAME_BYTES)
-        if items or clock() >= due:
-            await socket.send(cursor.page(items))
+        lines = await cursor.take(MAX_LIMIT, FRAME_BYTES)
+        if lines or clock() >= due:
+            await socket.send(cursor.page(lines))
             due = clock() + QUIET_SECONDS
         if cursor.behind:
             await asyncio.sleep(0)

@@ -50,6 +50,23 @@ async def test_pages_join_up_and_carry_verdicts(a):
         assert (page["messages"], page["next"]) == ([], after)
 
 
+async def test_a_page_is_bounded_by_the_size_of_its_verdicts_too(a):
+    await a.say("task.announce", task_id="t", payload="x" * 400_000, ack="auto")
+    for _ in range(20):
+        await a.post("task.claim", idempotency_key="k")
+    page = await a.read("messages")
+    assert (len(page["messages"]), page["more"]) == (11, True)
+
+
+async def test_an_old_verdict_is_as_it_was_given(a):
+    await a.say("task.announce", task_id="t", ack="auto")
+    for step in ("one", "two"):
+        grant = await a.say("task.claim")
+        await a.say("task.step", token=grant["token"], step=step, status="succeeded")
+        await a.say("lease.release", token=grant["token"])
+    assert (await a.read("messages", type="task.claim"))["messages"][1]["verdict"] == grant
+
+
 async def test_reading_a_missing_room_does_not_create_it(a, memory_url):
     assert (await a.read("messages"))["messages"] == []
     assert (await a.get("state")).json()["code"] == "no_such_room"

@@ -90,7 +90,8 @@ async def test_a_compacted_room(a, direct, tmp_path, opened_before):
     if opened_before:
         await a.read("state")
     messages = await write_history(direct)
-    await a.read("state") if opened_before else None
+    if opened_before:
+        await a.read("state")
     await compact(direct, str(tmp_path / "archive.jsonl"), keep=500)
     async with Reader(direct):
         pass

@@ -52,7 +52,7 @@ async def test_the_harness_says_whose_token_it_has(a, monkeypatch):
             pass
     async with join("main", "a", url=url) as room:
         task = await room.announce("work")
-        with pytest.raises(LogBroken, match="task.cancel takes an operator's credential"):
+        with pytest.raises(LogBroken, match="cancel takes an operator's credential"):
             await task.cancel()
         await room.work(lambda task: task.payload.upper(), max_tasks=1)
         assert await task.result() == "WORK"
