@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Callable
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -52,6 +53,7 @@ class Actor:
         self.rng = rng
         self.outside = outside
         self.disk = disk
+        self.on_write: Callable[[], None] | None = None  # called as each write goes out
         self._calm_at = calm_at
         self._loop = VirtualLoop.running()
 
@@ -96,6 +98,8 @@ class Actor:
         await self._travel()
 
     async def _write(self, name: str, value: Any, fence: Held | None, count: int | None) -> bool:
+        if self.on_write is not None:
+            self.on_write()
         await self._travel()
         accepted = fence is None or self.outside.admits(name, fence.token)
         if accepted:

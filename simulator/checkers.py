@@ -53,13 +53,13 @@ def audit(deeds: list[Deed], ledger: Ledger, *, finished: bool) -> list[Violatio
         *check_agreement.check_records(deeds, ledger),
         *check_agreement.check_messages(deeds, ledger),
         *check_agreement.check_readers(deeds, ledger),
-        *_errors(deeds),
+        *errors(deeds),
         *(_unfinished(ledger) if finished else ()),
     ]
     return sorted(found, key=lambda violation: violation.position or len(ledger.lines))
 
 
-def _errors(deeds: list[Deed]) -> Iterator[Violation]:
+def errors(deeds: list[Deed]) -> Iterator[Violation]:
     for deed in deeds:
         if deed.what == "error":
             detail = f"{deed.process}, at {deed.at:.3f} s: {deed.value}"

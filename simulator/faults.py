@@ -25,11 +25,16 @@ Kind = Literal[
     "revocation",
     "rogue",
 ]
+Cue = Literal["append", "write"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 ROOM_WIDE = frozenset({"outage", "clock_step", "compaction", "revocation", "rogue"})
 INSTANT = frozenset({"twin", "drift", "clock_step", "compaction", "revocation"})
 CHANCY = frozenset({"lost_appends", "lost_replies", "duplicates", "delays"})
+CUED = frozenset({"crash", "restart", "pause", "partition", "deaf"})
 LATE = frozenset({"duplicates", "delays"})
+MEASURED = LATE | {"skew", "drift", "clock_step", "compaction"}
+# The others are somebody's doing, and code may rightly depend on nobody doing it.
+OF_THE_MACHINE = tuple(kind for kind in KINDS if kind not in ("compaction", "revocation", "rogue"))
 MAX_DRIFT = 0.05  # half of the margin that a holder leaves itself
 
 _WORDS: dict[Kind, str] = {
@@ -55,7 +60,11 @@ _WORDS: dict[Kind, str] = {
 
 @dataclass(frozen=True)
 class Fault:
-    """It starts `at` and lasts `seconds`. What `amount` measures depends on the kind."""
+    """It starts `at` and lasts `seconds`. What `amount` measures depends on the kind.
+
+    With a `cue`, it holds off until the agent next appends or writes outside, and ends no later.
+    A fault of the network with no `agent` hits them all.
+    """
 
     kind: Kind
     at: float
@@ -63,6 +72,7 @@ class Fault:
     agent: str = ""
     amount: float = 0
     chance: float = 1
+    cue: Cue | None = None
 
     @property
     def over_at(self) -> float:
@@ -70,9 +80,11 @@ class Fault:
         return self.at + lasts + (self.amount if self.kind in LATE else 0)
 
     def __str__(self) -> str:
-        if self.kind == "crash" and self.seconds == inf:
-            return f"{self.agent} is killed for good"
-        return _WORDS[self.kind].format(**{**vars(self), "seconds": f"{self.seconds:g} s"})
+        words = _WORDS[self.kind]
+        if self.seconds == inf:
+            words = words.partition(", and ")[0] + " for good"
+        shown = {"agent": self.agent or "everyone", "seconds": f"{self.seconds:g} s"}
+        return words.format(**vars(self) | shown) + (f", at its {self.cue}" if self.cue else "")
 
 
 def draw_faults(
@@ -87,7 +99,7 @@ def _draw(rng: Random, kind: Kind, agent: str, seconds: float) -> Fault:
     at = rng.uniform(0, 0.7 * seconds)
     left = seconds - at
     # Short ones find races and long ones outlast leases.
-    lasts = 0.0 if kind in INSTANT else left * rng.random() ** rng.choice((0.5, 2))
+    lasts = 0.0 if kind in INSTANT else left * rng.random() ** rng.choice((0.3, 0.3, 2))
     amount = 0.0
     if kind in LATE:
         lasts = left * rng.uniform(0.1, 0.6)
@@ -101,6 +113,8 @@ def _draw(rng: Random, kind: Kind, agent: str, seconds: float) -> Fault:
     elif kind == "compaction":
         amount = rng.choice((1, 5, 30))
     chance = rng.choice((0.2, 0.5, 1)) if kind in CHANCY else 1
-    return Fault(
-        kind, round(at, 3), round(lasts, 3), "" if kind in ROOM_WIDE else agent, amount, chance
-    )
+    if kind in ROOM_WIDE or (kind in CHANCY and rng.random() < 0.4):
+        agent = ""
+    # Chance alone would seldom hit the moment between a request and its answer.
+    cues: tuple[Cue | None, ...] = (None, "append", "write") if kind in CUED else (None,)
+    return Fault(kind, round(at, 3), round(lasts, 3), agent, amount, chance, rng.choice(cues))

@@ -1,5 +1,7 @@
 """Makes a plan's faults happen."""
 
+from dataclasses import replace
+from functools import partial
 from math import inf
 from random import Random
 
@@ -9,7 +11,7 @@ from roomlog.protocol import snapshot
 from roomlog.protocol.entry import message_id
 from roomlog.protocol.rules import judge
 from roomlog.protocol.state import RoomState
-from roomlog.simulator.faults import INSTANT, LATE, Fault
+from roomlog.simulator.faults import INSTANT, LATE, Cue, Fault
 from roomlog.simulator.network import Server, at_once
 from roomlog.simulator.plan import Plan
 from roomlog.simulator.processes import Life, Processes
@@ -25,16 +27,32 @@ class Injector:
         self._record = processes.recorder("", "")
         self._roles = {role.name: role for role in plan.roles}
         self._active: list[Fault] = []
+        self._awaiting_cue: list[Fault] = []
         self._state = RoomState()
         processes.on_start = self._condition
         for fault in plan.faults:
-            self._loop.call_outside(fault.at, self._begin, fault)
+            self._loop.call_outside(fault.at, self._arm if fault.cue else self._begin, fault)
 
-    def _begin(self, fault: Fault) -> None:
-        processes, life = self._processes, self._processes.oldest(fault.agent)
+    def _arm(self, fault: Fault) -> None:
+        self._awaiting_cue.append(fault)
+        self._condition_all()
+
+    def _on_cue(self, life: Life, cue: Cue) -> None:
+        now = self._loop.now / 1e6
+        for fault in self._awaiting_cue:
+            if (fault.agent, fault.cue) == (life.role.name, cue):
+                self._awaiting_cue.remove(fault)
+                left = round(fault.at + fault.seconds - now, 3)
+                if left > 0 and now < self._plan.seconds:
+                    self._loop.call_outside(0, self._begin, replace(fault, seconds=left), life)
+                return
+
+    def _begin(self, fault: Fault, life: Life | None = None) -> None:
+        processes = self._processes
+        life = life or processes.oldest(fault.agent)
         self._record.note("fault", value=str(fault))
         if fault.kind in ("crash", "restart", "pause"):
-            if life is not None and not life.leaving:
+            if life is not None and not life.leaving and not life.process.crashed:
                 self._hit(life, fault)
         elif fault.kind == "twin":
             processes.start_later(self._roles[fault.agent], 0)
@@ -76,7 +94,7 @@ class Injector:
             self._condition(life)
 
     def _condition(self, life: Life) -> None:
-        own = {fault.kind: fault for fault in self._active if fault.agent == life.role.name}
+        own = {fault.kind: fault for fault in self._active if fault.agent in ("", life.role.name)}
         chance, log = {kind: fault.chance for kind, fault in own.items()}, life.actor.log
         log.cut, log.deaf = int("partition" in own), int("deaf" in own)
         log.lose_sends, log.lose_replies = (
@@ -85,6 +103,9 @@ class Injector:
         )
         log.duplicate, log.delay = chance.get("duplicates", 0), chance.get("delays", 0)
         log.delay_seconds = min((f.amount for f in own.values() if f.kind in LATE), default=0)
+        if self._awaiting_cue:
+            log.on_send = partial(self._on_cue, life, "append")
+            life.actor.on_write = partial(self._on_cue, life, "write")
         life.process.skew = own["skew"].amount if "skew" in own else 0
 
     def _fold_to(self, position: int) -> RoomState:

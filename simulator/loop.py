@@ -222,8 +222,9 @@ class VirtualLoop(_EventLoop):  # type: ignore[misc]
         self.now = now = max(self.now, timers[0][0])
         while timers and timers[0][0] <= now:
             handle = heappop(timers)[2]
-            handle.process._ready.append(handle)
-            self._list(handle.process)
+            if handle.callback is not None:
+                handle.process._ready.append(handle)
+                self._list(handle.process)
 
     def _list(self, process: Process) -> None:
         if not process._listed and not process._pauses:

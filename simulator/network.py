@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from roomlog.bus.checks import check_append
 from roomlog.bus.errors import LogUnreachable, OutcomeUnknown
 from roomlog.bus.log import Log
-from roomlog.bus.memory import MemoryLog
+from roomlog.bus.memory import MemoryLog, MemoryRoom
 from roomlog.protocol.entry import Entry
 from roomlog.protocol.times import SECOND
 from roomlog.simulator.loop import VirtualLoop
@@ -27,12 +27,34 @@ TIMEOUT_SECONDS = 2.0  # how long a connection waits for an answer
 _RECONNECT_SECONDS = 0.25
 
 
+class _Room(MemoryRoom):
+    """Tells each follower of a change after its own latency, which costs one timer."""
+
+    def __init__(self, loop: VirtualLoop) -> None:
+        super().__init__()
+        self.followers: list[tuple[asyncio.Future[None], float]] = []
+        self._loop = loop
+
+    def wake(self) -> None:
+        if self.waiters:
+            super().wake()
+        for news, latency in self.followers:
+            self._loop.call_outside(latency, _resolve, news)
+        self.followers.clear()
+
+
+def _resolve(news: asyncio.Future[None]) -> None:
+    if not news.done():
+        news.set_result(None)
+
+
 class Server:
     """`log` is the room's log itself, with no latency and no fault. `down` counts outages."""
 
     def __init__(self, room: str = "main", *, seed: int = 0, latency: float = 0.002) -> None:
         self.loop = VirtualLoop.running()
         self.log = MemoryLog(room, self.clock)
+        self.log.store.rooms[room] = self.contents = _Room(self.loop)
         self.latency = latency
         self.down = 0
         self.entries: list[Entry] = []  # all that came through `store`, even if since trimmed
@@ -51,7 +73,7 @@ class Server:
 
     def store(self, sender: str, body: bytes) -> int:
         position = at_once(self.log.append(sender, body))
-        self.entries.append(Entry(position, sender, self.clock(), body))
+        self.entries.append(self.contents.entries[-1])
         self.stored_at.append(self.loop.now)
         return position
 
@@ -69,6 +91,7 @@ class FaultyLog(Log):
         self.cut = self.deaf = 0
         self.lose_sends = self.lose_replies = self.duplicate = self.delay = 0.0
         self.delay_seconds = 20.0
+        self.on_send: Callable[[], None] | None = None  # called as each append goes out
         self._server = server
         self._loop = server.loop
         self._random = rng.random
@@ -87,6 +110,8 @@ class FaultyLog(Log):
     def _transmit(self, sender: str, body: bytes, stored: asyncio.Future[int] | None) -> None:
         check_append(sender, body)
         self._check_reachable()
+        if self.on_send is not None:
+            self.on_send()
         if self._chance(self.lose_sends):
             return
         late = self._random() * self.delay_seconds if self._chance(self.delay) else 0
@@ -142,13 +167,21 @@ class FaultyLog(Log):
         return await self._ask(self._server.log.load_base)
 
     async def follow(self, last_seen: Entry | None) -> AsyncGenerator[list[Entry], None]:
-        async with aclosing(self._server.log.follow(last_seen)) as batches:
-            async for batch in batches:
-                await asyncio.sleep(self._latency())
-                while self.cut or self.deaf or self._server.down:
+        server, contents = self._server, self._server.contents
+        async with aclosing(server.log.follow(last_seen)) as batches:
+            while True:
+                if (contents.entries[-1] if contents.entries else None) is last_seen:
+                    news = self._loop.create_future()
+                    contents.followers.append((news, self._latency()))
+                    await news
+                else:
+                    await asyncio.sleep(self._latency())
+                while self.cut or self.deaf or server.down:
                     await asyncio.sleep(_RECONNECT_SECONDS)
                 if self._closed:
                     raise LogUnreachable(f"the log of room {self.room!r} is closed")
+                batch = await anext(batches)
+                last_seen = batch[-1]
                 yield batch
 
     async def close(self) -> None:

@@ -52,7 +52,9 @@ def execute(plan: Plan) -> Run:
         except Stuck as stuck:
             conductor.finish(str(stuck))
     late, run.violations = run.violations, []
-    if not plan.naive:
+    if plan.naive:  # no checker judges them, but a crash of their code would fake the comparison
+        run.violations += checkers.errors(run.deeds)
+    else:
         errors = [f"{name}: {describe_error(error)}" for name, error in loop.errors]
         run.violations += [Violation(checkers.NO_ERROR, error) for error in errors]
         run.violations += _judge(run, finished=not conductor.cut_short) + late
@@ -131,7 +133,7 @@ class _Conductor:
         run, plan = self._run, self._plan
         if plan.damage is not None:
             run.damage = plan.damage(run.outside)
-            if run.damage:
+            if run.damage and not plan.naive:
                 run.violations.append(Violation(NO_DAMAGE, f"it came to {run.damage}"))
         if plan.verify is not None and complete:
             try:

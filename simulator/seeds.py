@@ -24,7 +24,7 @@ def plan_for(seed: int, *, agents: int | None = None, only: Sequence[str] = ()) 
     drawn = rng.choices(WORKLOADS, _WEIGHTS, k=rng.choice((1, 1, 2, 2, 3, 6)))
     chosen = [name for name in WORKLOADS if name in (only or drawn)]
     seconds = rng.choice((20, 40, 70))
-    setting = Setting(names, rng.choice((3, 6, 12, 30)), rng.choice((2, 4)))
+    setting = Setting(names, rng.choice((3, 6, 6, 12, 30)), rng.choice((2, 4)))
     # A few kinds at a time, so that one kind does not always mask another.
     kinds = rng.sample(KINDS, rng.choice((1, 2, 3, 5, len(KINDS))))
     faults = draw_faults(rng, kinds, rng.randint(1, 12), names, seconds)
