@@ -21,7 +21,7 @@ from roomlog.bus.memory import wall_clock
 from roomlog.bus.nats_connection import ApiError, NatsConnection
 from roomlog.protocol.times import parse_time
 
-_CLOCK_SECONDS = 3.0
+_CLOCK_TRIES = 6
 _MEND = "run `roomlog doctor --mend`"
 _MOVE = "export the room, delete it and import it again"
 # A stream setting, the value that is safe, and what any other does. These change in place.
@@ -128,28 +128,31 @@ def _examine_account(account: dict[str, Any], version: tuple[int, ...]) -> Itera
 async def _examine_clock(connection: NatsConnection) -> Finding:
     """A server dates its report of an API call, which shows even 2.9's clock without a write."""
     wire = await connection.wire()
-    subject = f"STREAM.INFO.roomlog-doctor_{os.urandom(8).hex()}"
-    dated: asyncio.Future[tuple[str, int]] = asyncio.get_running_loop().create_future()
+    sent: dict[str, int] = {}  # by subject
+    found: asyncio.Future[Finding] = asyncio.get_running_loop().create_future()
 
     def heard(_subject: bytes, _reply: bytes, _headers: bytes, body: bytes) -> None:
         with suppress(ValueError, KeyError, TypeError, msgspec.DecodeError):
             report = msgspec.json.decode(body)
-            if report["subject"].endswith(subject) and not dated.done():
-                dated.set_result((report["server"], parse_time(report["timestamp"])))
+            times = parse_time(report["timestamp"]), sent[report["subject"]], wall_clock()
+            if not found.done():
+                found.set_result(skew_finding(f"server {report['server'][:32]}", *times))
 
     subscription = wire.subscribe(b"$JS.EVENT.ADVISORY.API", heard)
     try:
-        sent = wall_clock()
-        with suppress(ApiError):  # there is no such stream
-            await connection.api(subject)
-        async with asyncio.timeout(_CLOCK_SECONDS):
-            server, theirs = await dated
-    except TimeoutError:
-        mend = "let this user subscribe to $JS.EVENT.ADVISORY.API"
-        return Finding("warning", "clock", "the server's clock could not be read", mend)
+        # Asked again, since the other nodes may not have heard of the subscription yet.
+        for _ in range(_CLOCK_TRIES):
+            call = f"STREAM.INFO.roomlog-doctor_{os.urandom(8).hex()}"
+            sent[f"$JS.API.{call}"] = wall_clock()
+            with suppress(ApiError):  # there is no such stream
+                await connection.api(call)
+            await asyncio.wait([found], timeout=0.5)
+            if found.done():
+                return found.result()
     finally:
         wire.unsubscribe(subscription)
-    return skew_finding(f"server {server[:32]}", theirs, sent, wall_clock())
+    mend = "let this user subscribe to $JS.EVENT.ADVISORY.API"
+    return Finding("warning", "clock", "the server's clock could not be read", mend)
 
 
 async def _examine_streams(
@@ -184,7 +187,7 @@ async def _examine_streams(
             for finding in findings:
                 yield finding
     if sound and not faulty:
-        copies = f", with every replica of at least {wanted} online" if clustered else ""
+        copies = ", and all its replicas are online" if clustered else ""
         yield Finding("ok", "settings", f"every stream keeps its history{copies}")
 
 

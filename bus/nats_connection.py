@@ -9,8 +9,9 @@ from typing import Any, Self
 import msgspec
 
 from roomlog.bus.errors import LogBroken, LogUnreachable, OutcomeUnknown, RoomlogError
+from roomlog.bus.nats_dial import dial
 from roomlog.bus.nats_options import parse_nats_url
-from roomlog.bus.nats_wire import Reply, Wire, dial
+from roomlog.bus.nats_wire import Reply, Wire
 
 CONNECT_SECONDS = 3.0
 _STAGGER_SECONDS = 0.25

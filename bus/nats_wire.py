@@ -7,12 +7,10 @@ that any publisher can store in a stream. Its writer can swallow a cancellation.
 
 import asyncio
 import itertools
+import math
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-from nats.aio.client import Client
-from nats.errors import SecureConnWantedError
 
 from roomlog.bus.errors import LogBroken, OutcomeUnknown
 
@@ -26,60 +24,6 @@ _DEAD_AFTER_SECONDS = 5
 class Reply(NamedTuple):
     headers: bytes
     body: bytes
-
-
-class _Handshake(Client):
-    """A client that connects and then leaves the socket alone."""
-
-    async def _read_loop(self) -> None: ...
-
-    async def _ping_interval(self) -> None: ...
-
-    async def _flusher(self) -> None: ...
-
-    def _connect_command(self) -> bytes:
-        # Older releases would send the credentials in the clear to a server that offers no TLS.
-        transport: Any = self._transport
-        if self.options.get("tls") and not transport._io_writer.get_extra_info("ssl_object"):
-            raise SecureConnWantedError
-        return super()._connect_command()
-
-    # From a credentials file saved on Windows, nats-py would keep the carriage returns.
-    def _read_creds_user_nkey(self, creds: Any) -> bytearray:
-        return super()._read_creds_user_nkey(creds).strip()
-
-    def _read_creds_user_jwt(self, creds: Any) -> bytearray:
-        return bytearray(super()._read_creds_user_jwt(creds).strip())
-
-
-async def dial(server: str, options: dict[str, Any]) -> "Wire":
-    """Raises what nats-py met: `OSError`, `TimeoutError` or one of its own errors."""
-    causes: list[Exception] = []
-
-    async def note(error: Exception) -> None:
-        causes.append(error)
-
-    client: Any = _Handshake()
-    try:
-        await client.connect(
-            server,
-            name="roomlog",
-            error_cb=note,
-            allow_reconnect=False,
-            max_reconnect_attempts=1,
-            reconnect_time_wait=0,
-            connect_timeout=3,
-            **options,
-        )
-        if not client.is_connected or client._transport._io_writer.is_closing():
-            raise ConnectionResetError("the server hung up")
-        return Wire(server, client)
-    except BaseException as error:
-        if writer := getattr(client._transport, "_io_writer", None):
-            writer.transport.abort()
-        if causes and isinstance(error, Exception):
-            raise causes[-1] from None
-        raise
 
 
 class Wire(asyncio.Protocol):
@@ -104,6 +48,7 @@ class Wire(asyncio.Protocol):
         self._numbers = itertools.count(1)
         self._handlers: dict[bytes, Handler] = {}
         self._requests: dict[bytes, tuple[bytes, asyncio.Future[Reply]]] = {}
+        self._last_stored = (0, -math.inf)  # that request's number, and when
         self._pongs: list[asyncio.Future[None] | None] = []
         self._silent_seconds = 0
         self._cause = "the connection was lost"
@@ -175,24 +120,34 @@ class Wire(asyncio.Protocol):
             raise self._no_answer(self._cause)
         if deaf := self.denied.get(self.inbox + b".*"):
             raise LogBroken(*deaf.args)
-        reply = b"%b.%d" % (self.inbox, next(self._numbers))
+        number = next(self._numbers)
+        reply = b"%b.%d" % (self.inbox, number)
         self.publish(subject, body, reply, head)
         answer: asyncio.Future[Reply] = self._loop.create_future()
         self._requests[reply] = (subject, answer)
-        timers = [self._loop.call_later(seconds, self._time_out, answer, seconds)]
+
+        def time_out() -> None:
+            # Behind a burst on a slow disk, its time starts when the publishes ahead are stored.
+            ahead, stored_at = self._last_stored
+            if stores and ahead < number and stored_at + seconds > self._loop.time() + 0.01:
+                timers.append(self._loop.call_at(stored_at + seconds, time_out))
+            elif not answer.done():
+                answer.set_exception(self._no_answer(f"it was silent for {seconds:g} s"))
+
+        stores = not subject.startswith(b"$")
+        timers = [self._loop.call_later(seconds, time_out)]
         for turn in range(1, repeats + 1):
             delay = seconds * turn / (repeats + 1)
             timers.append(self._loop.call_later(delay, self.publish, subject, body, reply, head))
         try:
-            return await answer
+            answered = await answer
+            if stores:
+                self._last_stored = (number, self._loop.time())
+            return answered
         finally:
             for timer in timers:
                 timer.cancel()
             del self._requests[reply]
-
-    def _time_out(self, answer: asyncio.Future[Reply], seconds: float) -> None:
-        if not answer.done():
-            answer.set_exception(self._no_answer(f"it was silent for {seconds:g} s"))
 
     def _no_answer(self, cause: str) -> OutcomeUnknown:
         return OutcomeUnknown(f"no answer from NATS at {self.server}: {cause}")

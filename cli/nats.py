@@ -47,7 +47,8 @@ def run_nats(args: argparse.Namespace) -> int:
     folder = Path(args.data or Path(sqlite_path(default_url())).with_name(name)).resolve()
     _check_layout(folder, args.nodes)
     for number in _STOP_SIGNALS:
-        signal.signal(number, signal.default_int_handler)
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
+            signal.signal(number, signal.default_int_handler)
     group: NatsServer | NatsCluster | None = None
     try:
         if args.nodes == 1:
@@ -57,6 +58,7 @@ def run_nats(args: argparse.Namespace) -> int:
             group = NatsCluster(folder, args.nodes, args.port)
             servers = group.servers
         group.start()
+        (folder / "nodes").write_text(f"{args.nodes}\n")
         _announce(group.url, servers, folder, args.json)
         return _watch(servers)
     except KeyboardInterrupt:
@@ -73,8 +75,9 @@ def run_nats(args: argparse.Namespace) -> int:
 
 def _check_layout(folder: Path, nodes: int) -> None:
     """Another number of servers would start beside the stored rooms, or short of a quorum."""
-    before = 1 if (folder / "store").is_dir() else len(list(folder.glob("n[1-9]/server.conf")))
-    if before not in (0, nodes):
+    record = folder / "nodes"
+    before = record.read_text(errors="replace").strip() if record.exists() else ""
+    if before not in ("", str(nodes)):
         raise ValueError(f"{folder} was made with --nodes {before}: use that, or other --data")
 
 

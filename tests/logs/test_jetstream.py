@@ -374,3 +374,21 @@ async def test_reading_goes_on_while_no_consumer_can_be_made(log):
             entries = await follower.reaches(max(await fill(log, 30)))
     assert [entry.position for entry in entries] == list(range(1, 61))
     assert entries == await read_all(log)
+
+
+async def test_a_request_waits_for_as_long_as_those_ahead_are_answered(log, monkeypatch):
+    wire, loop = log.connection.current, asyncio.get_running_loop()
+    held, real_time, skipped = [], loop.time, 0
+    monkeypatch.setattr(loop, "time", lambda: real_time() + skipped)
+    wire.subscribe(b"slow." + log.room.encode(), lambda _, reply, *rest: held.append(reply))
+    asked = [
+        asyncio.create_task(wire.request(b"slow." + log.room.encode(), b"", 1000)) for _ in range(4)
+    ]
+    await eventually(lambda: len(held) == 4)
+    for reply, request in zip(held[:3], asked, strict=False):
+        skipped += 600
+        wire.publish(reply, b"stored")
+        assert (await request).body == b"stored"
+    skipped += 1000
+    with pytest.raises(OutcomeUnknown, match="silent"):
+        await asked[3]

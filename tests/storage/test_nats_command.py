@@ -59,7 +59,9 @@ def test_a_bad_or_busy_port_is_one_line(tmp_path):
     assert "--port is 70000" in roomlog("nats", "--port", 70_000, "--data", tmp_path, expect=2)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert "already in use" in roomlog("nats", "--port", port, "--data", tmp_path, expect=1)
+        for nodes in (3, 3, 1):  # a start that failed commits the folder to nothing
+            options = ["--port", port, "--nodes", nodes, "--data", tmp_path]
+            assert "already in use" in roomlog("nats", *options, expect=1)
 
 
 @pytest.mark.heavy
