@@ -1,6 +1,7 @@
 """`roomlog auth`: issue, list and revoke the gateway's credentials."""
 
 import argparse
+import os
 import sys
 from typing import Any
 
@@ -26,7 +27,8 @@ def configure_auth(parser: argparse.ArgumentParser) -> None:
         dest="rooms",
         action="append",
         metavar="ROOM",
-        help="a room that it opens, or a prefix such as 'team-*'; may be repeated (default: all)",
+        help="a room that it opens, or a prefix such as 'team-*'; may be repeated "
+        "(default: $ROOMLOG_ROOM, else every room)",
     )
     issue.add_argument(
         "--role",
@@ -60,7 +62,7 @@ async def run_auth(args: argparse.Namespace) -> int:
 
 
 async def _issue(args: argparse.Namespace) -> None:
-    rooms = tuple(args.rooms or ["*"])
+    rooms = tuple(args.rooms or [os.environ.get("ROOMLOG_ROOM") or "*"])
     check_scope(args.agent, args.role, rooms, args.seconds)
     async with await Credentials.open(args.url) as credentials:
         token = await credentials.issue(

@@ -18,7 +18,7 @@ from roomlog.gateway.settings import Settings, is_loopback
 _OPTIONS = {
     "host": ("--host", "ADDRESS", "where to listen"),
     "port": ("--port", "PORT", "0 picks a free one"),
-    "only_rooms": ("--only-room", "ROOM", "serve no other room"),
+    "only_rooms": ("--room", "ROOM", "serve no other room"),
     "allow_hosts": ("--allow-host", "NAME", "a DNS name by which clients reach the gateway"),
     "allow_origins": ("--allow-origin", "URL", "another site whose pages may call the gateway"),
     "tls_cert": ("--tls-cert", "FILE", "serve https and wss with this PEM certificate chain"),

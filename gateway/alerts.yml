@@ -86,3 +86,11 @@ groups:
         annotations:
           summary: "Gateway {{ $labels.instance }} is behind on room {{ $labels.room }}"
           action: "It is short of CPU, or the room's stream has no leader."
+
+      - alert: RoomlogRoomsUnwatched
+        expr: roomlog_unwatched_rooms > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Gateway {{ $labels.instance }} has no metrics for some rooms"
+          action: "Raise --max-rooms, or run `roomlog doctor` to find the room that is unreadable."

@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from functools import partial
 
 from msgspec import to_builtins
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -29,6 +30,13 @@ BODY_SECONDS = 30.0
 Handler = Callable[[Service, Visit, Request], Awaitable[Response]]
 
 
+class _Label(PathConvertor):
+    regex = "(?s:.+)"  # an id may hold any character, even a line break
+
+
+register_url_convertor("roomlog_label", _Label())
+
+
 def routes(service: Service) -> list[Route]:
     def route(path: str, **handlers: Handler) -> Route:
         async def endpoint(request: Request) -> Response:
@@ -44,8 +52,11 @@ def routes(service: Service) -> list[Route]:
         route("", GET=_get_rooms),
         route("/{room}/state", GET=_get_state),
         route("/{room}/leases", GET=_get_leases),
-        route("/{room}/records/{key:path}", GET=_get_record),
-        *(route(f"/{{room}}/{k.name}s/{{key:path}}", GET=partial(_get_subject, k)) for k in KINDS),
+        route("/{room}/records/{key:roomlog_label}", GET=_get_record),
+        *(
+            route(f"/{{room}}/{k.name}s/{{key:roomlog_label}}", GET=partial(_get_subject, k))
+            for k in KINDS
+        ),
     ]
 
 

@@ -125,12 +125,18 @@ def _gauges(room: Room) -> _Values:
 
 
 class _Scrape(Collector):
-    def __init__(self, values: dict[str, _Values], log_up: bool) -> None:
+    def __init__(self, values: dict[str, _Values], log_up: bool, unwatched: int) -> None:
         self._values = values
         self._log_up = log_up
+        self._unwatched = unwatched
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("roomlog_log_up", "1 if the log answers", int(self._log_up))
+        yield GaugeMetricFamily(
+            "roomlog_unwatched_rooms",
+            "Rooms that are unreadable or over the limit",
+            self._unwatched,
+        )
         for name, (meaning, label, label_values) in SERIES.items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(f"roomlog_{name}", meaning, labels=["room", label] if label else ["room"])
@@ -162,7 +168,7 @@ class Metrics:
         room.reader.listen(tally)
         self._tallies[room] = tally.counts
 
-    def render(self, rooms: list[Room], log_up: bool) -> bytes:
+    def render(self, rooms: list[Room], log_up: bool, unwatched: int) -> bytes:
         values = {room.name: _gauges(room) + self._tallies[room] for room in rooms}
-        text = prometheus.generate_latest(_Scrape(values, log_up))
+        text = prometheus.generate_latest(_Scrape(values, log_up, unwatched))
         return text + prometheus.generate_latest(self._registry)

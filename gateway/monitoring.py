@@ -9,7 +9,6 @@ from starlette.routing import Route
 
 from roomlog.bus.errors import RoomlogError
 from roomlog.gateway.answers import json_response
-from roomlog.gateway.credentials import Credential
 from roomlog.gateway.metrics import CONTENT_TYPE
 from roomlog.gateway.query import bearer_token
 from roomlog.gateway.service import Service
@@ -35,11 +34,18 @@ def routes(service: Service) -> list[Route]:
         viewer = (
             None if token is None and _is_private(service, request) else service.identify(token)
         )
+        names: list[str] = []
+
+        def visible(name: str) -> bool:
+            return viewer is None or viewer.covers(name)
+
         with suppress(RoomlogError, TimeoutError):
             async with asyncio.timeout(_SCRAPE_SECONDS if log_up else 0):
-                await _open_rooms(service, viewer)
-        rooms = [room for room in service.rooms.open if viewer is None or viewer.covers(room.name)]
-        return Response(service.metrics.render(rooms, log_up), media_type=CONTENT_TYPE)
+                names = list(filter(visible, await service.room_names()))
+                await _open_rooms(service, names)
+        rooms = [room for room in service.rooms.open if visible(room.name)]
+        unwatched = len(set(names) - {room.name for room in rooms})
+        return Response(service.metrics.render(rooms, log_up, unwatched), media_type=CONTENT_TYPE)
 
     return [Route("/healthz", healthz), Route("/metrics", metrics)]
 
@@ -50,7 +56,7 @@ def _is_private(service: Service, request: Request) -> bool:
     return is_loopback(settings.host) and not proxied
 
 
-async def _open_rooms(service: Service, viewer: Credential | None) -> None:
+async def _open_rooms(service: Service, names: list[str]) -> None:
     """A room whose agents all use NATS, or have all died, needs watching as much as any."""
 
     async def open_one(name: str) -> None:
@@ -58,7 +64,6 @@ async def _open_rooms(service: Service, viewer: Credential | None) -> None:
             async with service.rooms.use(name):
                 pass
 
-    names = [name for name in await service.room_names() if viewer is None or viewer.covers(name)]
     already = {room.name for room in service.rooms.open}
     fresh = [name for name in names if name not in already]
     space = max(0, service.settings.max_rooms - len(already))

@@ -48,7 +48,7 @@ class Problem(RoomlogError):
         self.body = {"ok": False, "code": code, "detail": detail, **fields}
 
 
-def problem_of(error: RoomlogError) -> Problem:
+def problem_of(error: Exception) -> Problem:
     """A log's own words name its servers and files, so they go to the operator, not the client."""
     if isinstance(error, Problem):
         return error

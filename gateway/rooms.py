@@ -76,7 +76,8 @@ class Rooms:
             finally:
                 slot.users -= 1
                 slot.used_at = self._loop.time()
-            await asyncio.sleep(min(left, _POLL_SECONDS))
+            # In step, so that all who wait for one room share one look.
+            await asyncio.sleep(min(left, _POLL_SECONDS - self._loop.time() % _POLL_SECONDS))
 
     def _slot(self, name: str, create: bool) -> _Slot:
         slot = self._slots.get(name)

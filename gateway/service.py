@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from roomlog.bus.admin import list_rooms
-from roomlog.bus.errors import RoomlogError
 from roomlog.gateway.credentials import Credential, Credentials, id_of
 from roomlog.gateway.metrics import Metrics
 from roomlog.gateway.problems import Problem, logger, problem_of
@@ -96,7 +95,7 @@ class Service:
         what = f"room {name!r}" if room else "the credentials"
         try:
             await (room.catch_up() if room else self.credentials.refresh())
-        except RoomlogError as error:
+        except Exception as error:  # even a bug in one room must not end the patrol
             failures = self._failures[name] = self._failures.get(name, 0) + 1
             if failures == 1:
                 logger.warning("cannot read %s: %s", what, error)

@@ -80,6 +80,12 @@ def test_issue_list_and_revoke(roomlog):
         assert code == 2 and "no credential has" in error and "rl_" not in error
 
 
+def test_a_credential_is_for_the_room_in_the_environment(roomlog, monkeypatch):
+    assert json.loads(roomlog("auth", "issue", "a", "--json")[1])["rooms"] == ["*"]
+    monkeypatch.setenv("ROOMLOG_ROOM", "docs")
+    assert json.loads(roomlog("auth", "issue", "a", "--json")[1])["rooms"] == ["docs"]
+
+
 @pytest.mark.parametrize(
     ("args", "words"),
     [

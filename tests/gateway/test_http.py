@@ -1,6 +1,7 @@
 import asyncio
 import json
 import time
+from urllib.parse import quote
 
 import pytest
 
@@ -65,6 +66,14 @@ async def test_an_old_verdict_is_as_it_was_given(a):
         await a.say("task.step", token=grant["token"], step=step, status="succeeded")
         await a.say("lease.release", token=grant["token"])
     assert (await a.read("messages", type="task.claim"))["messages"][1]["verdict"] == grant
+
+
+async def test_any_id_can_be_asked_for(a):
+    names = ["t", "t\n", "a/b/", "é ?#%2F"]
+    for name in names:
+        await a.say("task.announce", task_id=name)
+    for name in names:
+        assert (await a.read(f"tasks/{quote(name, safe='')}"))["task_id"] == name
 
 
 async def test_reading_a_missing_room_does_not_create_it(a, memory_url):

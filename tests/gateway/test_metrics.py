@@ -106,6 +106,13 @@ async def test_a_room_that_never_used_the_gateway_is_watched_too(gateway, direct
     assert (seen["tasks open"], seen["entries_total applied"]) == (1, 0)
 
 
+async def test_a_room_that_cannot_be_read_is_counted(gateway, a, direct, scrape):
+    assert (await a.get("messages")).is_success
+    await direct.append("x", b'{"type":"room.open","protocol":2}')
+    assert (await a.get("messages")).json()["code"] == "log_broken"
+    assert (await scrape(gateway))["unwatched_rooms"] == 1
+
+
 async def test_a_reader_that_has_stalled_shows_its_lag(gateway, a, direct, scrape, monkeypatch):
     await a.say("note")
     [room] = gateway._service.rooms.open
@@ -153,6 +160,7 @@ TROUBLE = {
     "RoomlogStepsRepeated": ('repeated_executions_total{kind="step",', "0x25 2x5", "0+1x30"),
     "RoomlogCoordinatorFlapping": ("epoch_changes_total{", "1x25 2x5", "0+1x30"),
     "RoomlogLogDown": ("log_up{", "1x30", "0x30"),
+    "RoomlogRoomsUnwatched": ("unwatched_rooms{", "0x25 1x5", "1x30"),
     "RoomlogReaderBehind": ("reader_lag_seconds{", "2x30", "0+60x30"),
 }
 

@@ -68,6 +68,21 @@ async def test_an_unknown_outcome_is_said_and_not_resent(a, direct, monkeypatch)
     assert (again.status_code, again.json()["id"]) == (200, "msg_1")
 
 
+async def test_a_post_to_a_frozen_server_is_unknown_and_its_key_settles_it(
+    nats_server, start, client_of, monkeypatch
+):
+    client = await client_of(await start(nats_server.url))
+    async with client.connect() as socket:
+        await next_frame(socket, "hello")
+        with monkeypatch.context() as patch:
+            patch.setattr("roomlog.bus.jetstream._APPEND_SECONDS", 0.1)
+            nats_server.freeze()
+            await socket.send('{"type":"note","idempotency_key":"k"}')
+            assert (await next_frame(socket, "answer"))["code"] == "outcome_unknown"
+        nats_server.thaw()
+    assert (await client.post("note", idempotency_key="k")).json()["id"] == "msg_1"
+
+
 async def test_a_post_that_is_stored_but_not_read_back_is_unknown_too(a, gateway, monkeypatch):
     await a.say("note")
     [room] = gateway._service.rooms.open
