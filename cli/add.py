@@ -50,7 +50,7 @@ def configure_add(parser: argparse.ArgumentParser) -> None:
     add_json_option(parser)
     parser.epilog = (
         "In a file, an object with `task_id` or `payload` is a whole task, with the fields of\n"
-        "task.announce. Any other line is a payload. Nothing is added unless all of it is valid.\n\n"
+        "task.announce. Any other line is a payload. One invalid line stops them all.\n\n"
         "examples:\n  roomlog add report.pdf --id report\n  ls *.log | roomlog add --file -"
     )
 

@@ -49,8 +49,8 @@ def configure_audit(parser: argparse.ArgumentParser) -> None:
     add_room_options(parser, agent=False)
     add_json_option(parser)
     parser.epilog = (
-        "It keeps its own account of leases and steps, apart from the rules. FILE is an export, or\n"
-        "the output of `tail --after msg_0 --json`, whose recorded verdicts are then what is\n"
+        "It keeps its own account of leases and steps, apart from the rules. FILE is an export,\n"
+        "or the output of `tail --after msg_0 --json`, whose recorded verdicts are then what is\n"
         "audited. The exit code is 1 if anything is found.\n\n"
         "example:\n  roomlog audit --room release"
     )

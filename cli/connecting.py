@@ -30,9 +30,8 @@ async def speaking(
     from roomlog.agents.joining import join_log
 
     check_agent_name(args.agent)
-    # The commands say in their own words, and on one line, what the harness would log.
-    logging.getLogger("roomlog").setLevel(logging.ERROR)
     async with (
+        _harness_quiet(),
         await open_log(args.url, args.room, create=create) as log,
         join_log(
             log,
@@ -43,6 +42,18 @@ async def speaking(
         ) as room,
     ):
         yield room
+
+
+@asynccontextmanager
+async def _harness_quiet() -> AsyncIterator[None]:
+    """The commands say in their own words, and on one line, what the harness would log."""
+    logger = logging.getLogger("roomlog")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def reader_of(room: "Room") -> Reader:

@@ -17,7 +17,15 @@ from roomlog.cli.common import (
 from roomlog.cli.connecting import reader_of, speaking
 from roomlog.cli.describe import outcomes
 from roomlog.cli.inputs import checked
-from roomlog.cli.subjects import add_kind_option, kind_of, request_named, resource_named
+from roomlog.cli.subjects import (
+    add_kind_option,
+    kind_of,
+    leases_named,
+    request_named,
+    resource_named,
+)
+from roomlog.protocol.entry import message_id
+from roomlog.protocol.names import ROOT
 from roomlog.protocol.state import RoomState
 
 Fields = dict[str, Any]
@@ -91,7 +99,13 @@ async def run_revoke(args: argparse.Namespace) -> int:
             return {"type": "lease.revoke", "task_id": name}
         if request_named(state, name):
             return {"type": "lease.revoke", "in_reply_to": name}
-        return {"type": "lease.revoke", "resources": [resource_named(name)]}
+        first, resource = leases_named(state, name)[0], resource_named(name)
+        if ROOT in first.resources and resource not in first.resources:  # it covers any typo too
+            raise ValueError(
+                f"only {first.holder}'s lease on everything covers {name!r}; to end that, "
+                f"revoke {message_id(first.request)}"
+            )
+        return {"type": "lease.revoke", "resources": [resource]}
 
     return await _intervene(args, message)
 

@@ -63,7 +63,7 @@ def _values(text: str, label: str, as_text: bool) -> Iterator[tuple[str, Any]]:
             items = whole if isinstance(whole, list) else [whole]
             yield from ((f"task {number}", item) for number, item in enumerate(items, 1))
             return
-    json_lines = start.startswith("{") and not as_text
+    json_lines = not as_text and any(line.lstrip().startswith("{") for line in lines)
     for number, line in enumerate(lines, 1):
         line = line.removeprefix("\ufeff").strip()  # files that were joined keep their marks
         try:

@@ -43,8 +43,8 @@ def configure_wait(parser: argparse.ArgumentParser) -> None:
     add_room_options(parser)
     add_json_option(parser)
     parser.epilog = (
-        "It prints each task's result or decision's choice, in the order given. The exit code is 1\n"
-        "if any failed, was aborted, was decided `no`, or had not ended in time.\n\n"
+        "It prints each task's result or decision's choice, in the order given. The exit code\n"
+        "is 1 if any failed, was aborted, was decided `no`, or had not ended in time.\n\n"
         "example:\n  roomlog wait ship-it && ./deploy.sh"
     )
 

@@ -75,7 +75,7 @@ def configure_work(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "The command gets the payload as JSON on standard input, and ROOMLOG_PAYLOAD,\n"
         "ROOMLOG_TASK_ID, ROOMLOG_TASK_KEY, ROOMLOG_ATTEMPT and ROOMLOG_FENCE_TOKEN. Exit code 0\n"
-        "completes the task, with the command's output as its result; any other fails the attempt.\n"
+        "completes the task, with its output as the result; any other fails the attempt.\n"
         "Ctrl-C or SIGTERM lets running tasks finish; a second one stops them.\n\n"
         f"example:\n  {_EXAMPLE}"
     )
