@@ -21,6 +21,8 @@ from roomlog.protocol.entry import message_id
 from roomlog.protocol.names import check_room_name
 from roomlog.protocol.times import format_time
 
+_AT_ONCE = 16
+
 
 def configure_rooms(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("action", nargs="?", choices=("list", "delete"), default="list")
@@ -40,7 +42,11 @@ async def run_rooms(args: argparse.Namespace) -> int:
         return await _delete(url, args)
     if args.name is not None:
         raise ValueError("`rooms list` takes no room: `roomlog status --room ROOM` shows one")
-    rooms = [row for name in await admin.list_rooms(url) if (row := await _summary(url, name))]
+    names = await admin.list_rooms(url)
+    rooms: list[dict[str, object]] = []
+    for start in range(0, len(names), _AT_ONCE):
+        summaries = (_summary(url, name) for name in names[start : start + _AT_ONCE])
+        rooms += filter(None, await asyncio.gather(*summaries))
     if args.json:
         print_json({"rooms": rooms})
     elif not rooms:

@@ -122,7 +122,7 @@ async def test_a_follower_replaces_a_consumer_that_is_deleted(log):
         assert len(await follower.reaches(2)) == 2
 
 
-@pytest.mark.parametrize("senders", ["abc", "ab"])
+@pytest.mark.parametrize("senders", ["abc", pytest.param("ab", marks=pytest.mark.heavy)])
 async def test_a_hole_made_by_an_outsider_is_reported(log, senders):
     for sender in senders:
         await log.append(sender, b"")

@@ -150,7 +150,7 @@ asyncio.run(main())
 
 
 @pytest.mark.parametrize("url", ["sqlite", "nats"], indirect=True)
-@pytest.mark.parametrize("keep_first", [300, 260])
+@pytest.mark.parametrize("keep_first", [pytest.param(300, marks=pytest.mark.heavy), 260])
 async def test_kill_9_before_each_durable_step(url, opened, room_name, tmp_path, keep_first):
     for lives in range(20):
         room, archive = f"{room_name}-{lives}", tmp_path / f"{lives}.jsonl"

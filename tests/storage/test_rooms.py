@@ -12,6 +12,11 @@ from roomlog.protocol.times import format_time
 from support.storage import ROOMLOG, post_ticks, roomlog
 
 
+@pytest.fixture
+def nats_url(nats_server):
+    return nats_server.url  # not the shared one, which has hundreds of rooms to list
+
+
 async def test_list_and_delete(log_url, opened, room_name, tmp_path):
     log = await opened(log_url)
     await post_ticks(log, 20)
@@ -19,7 +24,7 @@ async def test_list_and_delete(log_url, opened, room_name, tmp_path):
     await opened(log_url, room_name + "-empty")
     rooms = json.loads(roomlog("rooms", "--url", log_url, "--json"))["rooms"]
     ts = format_time((await log.read(19, 1))[0].ts)
-    assert [room for room in rooms if room_name in room["room"]] == [
+    assert rooms == [
         {"room": room_name, "entries": 5, "first": "msg_10", "last": "msg_14", "ts": ts},
         {"room": room_name + "-empty", "entries": 0, "first": None, "last": None, "ts": None},
     ]
