@@ -69,6 +69,7 @@ async def test_no_work_starts_before_the_ack_and_a_restarted_producer_gives_it(w
     await sleep(100)
     assert not started
     await (await world.join("p")).task("t").result()
+    await sleep(1)
     assert len(started) == 1
     assert world.state.tasks["t"].attempts == 1
     assert len(world.said("task.closed", "p")) == 1
