@@ -1,6 +1,5 @@
 """Where a reader starts, and the verdicts of entries that are already in the log."""
 
-import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import NamedTuple
@@ -14,7 +13,11 @@ from roomlog.protocol.rules import UnsupportedProtocol, judge
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.verdicts import Judged
 
-logger = logging.getLogger("roomlog")
+
+def _mention(text: str, *values: object) -> None:
+    import logging  # slow to import, and an edit hook restores a room from cold
+
+    logging.getLogger("roomlog").info(text, *values)
 
 
 class Base(NamedTuple):
@@ -56,7 +59,7 @@ async def _usable(
             tried = data
             continue
         except snapshot.BadSnapshot as error:
-            logger.info("ignoring a snapshot of room %s: %s", log.room, error)
+            _mention("ignoring a snapshot of room %s: %s", log.room, error)
         break
     return None
 
@@ -73,7 +76,7 @@ async def restore(log: Log, at_most: int | None = None) -> tuple[RoomState, Entr
             if found := await _usable(log, load, limit):
                 return found.state, found.last
         except LogBroken as error:  # if the entries are out of reach too, reading them says so
-            logger.info("cannot load a snapshot of room %s: %s", log.room, error)
+            _mention("cannot load a snapshot of room %s: %s", log.room, error)
     return RoomState(), None
 
 
