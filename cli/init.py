@@ -51,7 +51,7 @@ def run_init(args: argparse.Namespace) -> int:
             raise ValueError(f"--{name.replace('_', '-')} is empty")
     if args.url is not None and scheme_of(args.url) == "sqlite":  # hooks start in any folder
         args.url = "sqlite://" + sqlite_path(args.url)
-    worktree = Worktree.around(os.getcwd(), vars(args))
+    worktree = Worktree.innermost(os.getcwd(), vars(args))
     installation = Installation(worktree)
     editors = list(dict.fromkeys(args.editor or ()))
     if args.undo:

@@ -15,7 +15,7 @@ _MOST_SHOWN = 20
 
 def pre_commit(options: Options) -> list[str]:
     """The reasons to refuse the commit, if there are any."""
-    worktree = Worktree.around(os.getcwd(), options)
+    worktree = Worktree.innermost(os.getcwd(), options)
     if worktree.git is None:
         raise ValueError(f"{worktree.root} is not in a git repository")
     name = given_name(options)

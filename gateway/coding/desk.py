@@ -8,6 +8,7 @@ them: each edit is checked against the log.
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 from roomlog.agents.joining import join_log
 from roomlog.agents.keeper import RENEW_AFTER
@@ -28,6 +29,7 @@ from roomlog.protocol.state import RoomState
 from roomlog.protocol.times import SECOND
 from roomlog.protocol.verdicts import Event, Judged, Verdict
 
+CODING = "roomlog.coding"  # marks the members that have the tools, and so can vote and check in
 _TIMEOUT_SECONDS = 15.0
 _SAVE_EVERY = 128
 _MOST_HEADLINES = 30
@@ -42,6 +44,7 @@ class Desk(Listener):
         self.trail = Trail(agent)
         self.headlines: list[str] = []
         self.calls = 0  # under way: an agent that waits in one is not idle
+        self.used = False
         self._receipt_due = True
 
     @property
@@ -51,6 +54,11 @@ class Desk(Listener):
     def now(self) -> int:
         return self.link.reader.now()
 
+    @property
+    def is_deserted(self) -> bool:
+        idle = not self.used or self.agent.idle_seconds() >= self.agent.settings.idle_seconds
+        return idle and not self.calls and not holdings.held_by(self.state, self.name)
+
     async def ask(self, fields: Fields) -> Verdict:
         return await self.link.outbox.ask(fields, self.link.timeout)
 
@@ -59,6 +67,12 @@ class Desk(Listener):
         await self.link.reader.catch_up()
         if (due := self.state.next_deadline) is not None and due <= self.now():
             await self.ask({"type": "room.tick"})
+        await self.revoke_the_dead()
+
+    async def revoke_the_dead(self) -> None:
+        others = [lease for lease in self.state.by_token.values() if lease.holder != self.name]
+        for revocation in holdings.revocations(self.agent, others, self.now()):
+            await self.ask(revocation)
 
     async def wait(self, done: Callable[[], object], seconds: float) -> bool:
         with suppress(TimeoutError):
@@ -112,8 +126,8 @@ class Desk(Listener):
             lengths = [settings.lease_seconds, *(lease.length / SECOND for lease in held)]
             period = min(lengths) * RENEW_AFTER
             if held and not self.calls and self.agent.idle_seconds() >= settings.idle_seconds:
-                for lease in held:
-                    self.link.outbox.tell(holdings.release(lease), period, self._idled(lease))
+                self._drop(held, f"you were idle for {settings.idle_seconds:g} s")
+                await asyncio.sleep(min(period, 1))
             elif mine and loop.time() >= renewed_at + period:
                 renewed_at = loop.time()
                 # Not awaited, so that one that hangs holds up none after it.
@@ -124,13 +138,23 @@ class Desk(Listener):
                     self.link.outbox.tell(renewal, min(lengths))
             await asyncio.sleep(min(period / 4, 1))
 
-    def _idled(self, lease: Lease) -> Callable[[Verdict, float], None]:
-        def record(verdict: Verdict, sent_at: float) -> None:
+    def _drop(self, leases: list[Lease], why: str) -> None:
+        """Release what the agent did not ask to give up, and so must be told of."""
+
+        def record(lease: Lease, verdict: Verdict, sent_at: float) -> None:
             if verdict.ok:
-                why = f"you were idle for {self.agent.settings.idle_seconds:g} s"
                 self.trail.lose(_event_of(lease), why)
 
-        return record
+        for lease in leases:
+            self.link.outbox.tell(holdings.release(lease), _TIMEOUT_SECONDS, partial(record, lease))
+
+    async def _leave(self) -> None:
+        with suppress(TimeoutError, RoomlogError, OSError):  # then they lapse
+            async with asyncio.timeout(FAREWELL_SECONDS):
+                await self.link.reader.catch_up()
+                self._drop(holdings.held_by(self.state, self.name), "your roomlog server stopped")
+                await self.link.outbox.flush()
+            self.trail.save()
 
 
 def _event_of(lease: Lease) -> Event:
@@ -143,19 +167,17 @@ def _concerns(judged: Judged, name: str) -> bool:
 
 @asynccontextmanager
 async def open_desk(agent: Agent) -> AsyncIterator[Desk]:
-    """Leaving releases all that the agent holds."""
+    """The last of an agent's servers to leave releases all that it holds."""
     async with (
         await open_log(agent.worktree.url, agent.settings.room) as log,
-        join_log(log, agent.name, timeout_seconds=_TIMEOUT_SECONDS) as room,
+        join_log(log, agent.name, capabilities=[CODING], timeout_seconds=_TIMEOUT_SECONDS) as room,
     ):
         desk = Desk(room, agent)
         await desk._follow()
-        with agent.serving():
-            desk.link.background.spawn(desk._keep())
-            try:
+        try:
+            with agent.serving():
+                desk.link.background.spawn(desk._keep())
                 yield desk
-            finally:
-                with suppress(TimeoutError, RoomlogError):  # then they lapse
-                    async with asyncio.timeout(FAREWELL_SECONDS):
-                        leases = desk.state.leases.values()
-                        await desk.give_up([x for x in leases if x.holder == agent.name])
+        finally:
+            if not agent.is_served():
+                await desk._leave()

@@ -7,13 +7,19 @@ import tomllib
 from abc import ABC, abstractmethod
 from typing import Any
 
+from roomlog.bus.nats_options import OPTIONS
 from roomlog.gateway.coding import jsontext
 from roomlog.gateway.coding.hook_input import TOOLS
 from roomlog.gateway.coding.jsontext import Node
 from roomlog.gateway.coding.settings import VARIABLES
 
 EDITORS = ("claude", "codex", "cursor")
-_FORWARDED = [*VARIABLES.values(), "ROOMLOG_AGENT", "ROOMLOG_TOKEN"]
+# Named in the settings, since not every editor passes its own variables on to a server.
+_FORWARDED = [
+    *VARIABLES.values(),
+    *("ROOMLOG_AGENT", "ROOMLOG_TOKEN"),
+    *(f"ROOMLOG_NATS_{option.upper()}" for option in OPTIONS),
+]
 # `|| exit 2` blocks the edit even if roomlog is missing, or fails before its own code runs.
 _HOOKS = ("pre-edit || exit 2", "start", "end")
 _OUR_HOOK = re.compile(r".*roomlog(?:\.cli)?'? hook (?:pre-edit \|\| exit 2|start|end)")

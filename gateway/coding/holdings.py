@@ -62,9 +62,10 @@ def revocations(agent: Agent, leases: Collection[Lease], now: int) -> list[Field
     """An agent with no server takes long leases. One short lease after it dies, they can go."""
     roster, short = Roster(agent.worktree.home), micros(agent.settings.lease_seconds)
     reason = "its holder's process has ended"
+    quiet = [x for x in leases if x.deadline - x.length + short <= now < x.deadline]
+    dead = {name for name in {lease.holder for lease in quiet} if roster.has_died(name)}
     return [
         {"type": "lease.revoke", "in_reply_to": message_id(lease.request), "reason": reason}
-        for lease in leases
-        if lease.deadline - lease.length + short <= now < lease.deadline
-        and roster.has_died(lease.holder)
+        for lease in quiet
+        if lease.holder in dead
     ]

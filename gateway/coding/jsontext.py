@@ -44,9 +44,11 @@ def insert(text: str, parent: Node, key: str | None, value: Any) -> str:
     unit = found[1] if (found := re.search(r'\n([ \t]+)"', text)) else "  "
     close, last = parent.end - 1, parent.children[-1] if parent.children else None
     name = "" if key is None else f"{json.dumps(key)}: "
+    inline = name + json.dumps(value, ensure_ascii=False)
     if last is not None and "\n" not in text[parent.opening : close]:
-        added = f", {name}{json.dumps(value, ensure_ascii=False)}"
-        return text[: last.end] + added + text[last.end :]
+        return f"{text[: last.end]}, {inline}{text[last.end :]}"
+    if last is None and '"' in text and "\n" not in text.strip():  # the file is one line
+        return text[:close] + inline + text[close:]
     outer = _indent_at(text, parent.start)
     inner = outer + unit
     if last is not None and "\n" in text[parent.opening : last.start]:

@@ -64,7 +64,9 @@ def has_ended(key: str) -> bool:
 
 
 def _machine() -> str:
-    return os.readlink("/proc/self/ns/pid") if _HAS_PROC else "local"
+    if not _HAS_PROC:
+        return "local"  # a Mac's name changes with its network
+    return f"{os.uname().nodename}/{os.readlink('/proc/self/ns/pid')}".replace(" ", "-")
 
 
 def _look_up(pid: int) -> Process | None:

@@ -41,6 +41,12 @@ class Worktree:
         in_use = (found for found in roots if os.path.isdir(_home(*found)))
         return cls(*next(in_use, roots[0] if roots else (folder, None)), options)
 
+    @classmethod
+    def innermost(cls, folder: str, options: Mapping[str, Any]) -> "Worktree":
+        """As git sees it: a nested repository counts even if only the one around it is set up."""
+        folder = os.path.realpath(folder)
+        return cls(*next(_roots(folder), (folder, None)), options)
+
     def holding(self, path: str) -> "Worktree | None":
         """The worktree of a resolved path: one of this repository's, or of another that is set up.
 

@@ -6,13 +6,14 @@ the new one and then releases the old, whose release grants it: nobody can get i
 
 from collections.abc import Iterable
 
-from roomlog.bus.errors import RoomlogError
+from roomlog.bus.errors import LogUnreachable, RoomlogError
 from roomlog.gateway.coding import holdings, wording
 from roomlog.gateway.coding.desk import Desk
 from roomlog.gateway.coding.repository import covers, outermost
 from roomlog.protocol import resources as rules
 from roomlog.protocol.entry import position_of
 from roomlog.protocol.model import Lease
+from roomlog.protocol.verdicts import Verdict
 
 _SWAP_SECONDS = 15.0
 _MOST_ROUNDS = 20
@@ -35,7 +36,6 @@ async def reserve(desk: Desk, resources: list[str], note: str, wait_seconds: flo
         wanted = outermost([*missing, *(name for lease in own for name in lease.resources)])
         if len(wanted) > _MOST_RESOURCES:
             raise Declined(f"that is more than {_MOST_RESOURCES} paths: reserve their folders")
-        await _revoke_the_dead(desk, wanted)
         wait = max(0.0, round(deadline - desk.link.loop.time(), 3))
         if own and not wait and (other := _in_the_way(desk, wanted, own)) is not None:
             raise _refusal(desk, other)
@@ -63,44 +63,59 @@ async def release(desk: Desk, resources: list[str] | None) -> list[str]:
             )
     for lease in own:
         if kept := [name for name in lease.resources if name not in freed]:
-            await _acquire(desk, kept, lease.note or "", _SWAP_SECONDS)
+            await _acquire(desk, kept, lease.note or "", _SWAP_SECONDS, narrows=lease.request)
         else:
             await desk.give_up([lease])
-    return freed
+    return holdings.lacking(desk.state, desk.name, freed)
 
 
-async def _acquire(desk: Desk, wanted: list[str], note: str, wait: float) -> None:
+async def _acquire(desk: Desk, wanted: list[str], note: str, wait: float, narrows: int = 0) -> None:
     """One request, to its end. The caller looks at what came of it."""
-    seconds = desk.agent.settings.lease_seconds
+    seconds, outbox, loop = desk.agent.settings.lease_seconds, desk.link.outbox, desk.link.loop
     fields = holdings.acquire(desk.state, desk.name, wanted, seconds, note)
-    verdict = await desk.ask(fields | {"wait_seconds": wait})
-    if verdict.code == "held":
-        blocker = rules.blocker(desk.state, (*wanted,), shown_token=fields.get("token"))
-        if blocker is not None and blocker.holder != desk.name:
-            raise _refusal(desk, blocker)
-    elif not verdict.ok and verdict.code != "stale_token":
-        raise Declined(f"the room refused it: {verdict.detail}")
-    request = position_of(verdict.id)
+    request, given_up = 0, False
 
     def place() -> Lease | None:
         lease = desk.state.leases.get(request)
         return lease if lease is not None and lease.token is None else None
 
-    def only_its_own_remain() -> bool:
+    def withdraw() -> None:
+        if (left := place()) is not None:
+            outbox.tell(holdings.release(left), seconds)
+
+    def answered(verdict: Verdict, sent_at: float) -> None:
+        nonlocal request
+        request = position_of(verdict.id)
+        if given_up:
+            withdraw()
+
+    def may_swap() -> bool:
+        """Only the leases that this one replaces are still in its way."""
         own = _own(desk, wanted)
-        replaced = all(not x.task_id and all(covers(wanted, n) for n in x.resources) for x in own)
-        narrowing = len(own) == 1 and all(name in own[0].resources for name in wanted)
-        return bool(own) and (replaced or narrowing) and not _in_the_way(desk, wanted, own, request)
+        widening = all(not x.task_id and all(covers(wanted, n) for n in x.resources) for x in own)
+        narrowing = len(own) == 1 and own[0].request == narrows
+        return bool(own) and (widening or narrowing) and not _in_the_way(desk, wanted, own, request)
 
     try:
+        fields["wait_seconds"] = wait
+        verdict = await outbox.ask(fields, desk.link.timeout, on_verdict=answered, persist=True)
+        if verdict.code == "held":
+            blocker = rules.blocker(desk.state, (*wanted,), shown_token=fields.get("token"))
+            if blocker is not None and blocker.holder != desk.name:
+                raise _refusal(desk, blocker)
+        elif not verdict.ok and verdict.code != "stale_token":
+            raise Declined(f"the room refused it: {verdict.detail}")
+        give_up_at = loop.time() + wait + _SWAP_SECONDS
         while place() is not None:
-            if only_its_own_remain():
+            if may_swap():
                 await desk.give_up(_own(desk, wanted))
-            elif not await desk.wait(lambda: place() is None or only_its_own_remain(), 1):
-                await _revoke_the_dead(desk, wanted)
+            elif loop.time() > give_up_at:
+                raise LogUnreachable("the log fell silent during the wait")
+            elif not await desk.wait(lambda: place() is None or may_swap(), 1):
+                await desk.revoke_the_dead()
     finally:
-        if (left := place()) is not None:  # the call was cancelled
-            desk.link.outbox.tell(holdings.release(left), seconds)
+        given_up = True
+        withdraw()
 
 
 def _own(desk: Desk, resources: Iterable[str]) -> list[Lease]:
@@ -114,12 +129,6 @@ def _in_the_way(
     others = [lease for lease in holdings.holders(desk.state, wanted) if lease not in own]
     others += [lease for lease in holdings.waiters(desk.state, wanted) if lease.request < before]
     return others[0] if others else None
-
-
-async def _revoke_the_dead(desk: Desk, wanted: list[str]) -> None:
-    others = [x for x in holdings.holders(desk.state, wanted) if x.holder != desk.name]
-    for revocation in holdings.revocations(desk.agent, others, desk.now()):
-        await desk.ask(revocation)
 
 
 def _check_no_task(desk: Desk, own: list[Lease], advice: str) -> None:

@@ -72,7 +72,7 @@ class Server(MCPServer[None]):
                     self._name = caller or self._name
                 Agent(self._worktree, self._name).was_active()
                 _DESK.set(desk := await self._desk(self._name))
-                desk.calls += 1
+                desk.calls, desk.used = desk.calls + 1, True
                 try:
                     await desk.settle()
                     reply = await tool(**arguments)
@@ -100,6 +100,10 @@ class Server(MCPServer[None]):
 
     async def _stay_in_the_room(self) -> None:
         while True:
+            async with self._opening:  # an editor may never say that a conversation has ended
+                for name in set(self._desks) - {self._name}:
+                    if self._desks[name][0].is_deserted:
+                        await self._desks.pop(name)[1].aclose()
             for name in {self._name, *self._desks}:
                 try:
                     await self._desk(name)
@@ -113,6 +117,9 @@ class Server(MCPServer[None]):
         while not processes.has_ended(self._editor.key):
             await asyncio.sleep(pause)
 
+    async def leave(self) -> None:
+        await asyncio.gather(*(stack.aclose() for _, stack in self._desks.values()))
+
     async def serve(self) -> None:
         """Returns with the leases released. The thread that reads the input may be blocked."""
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
@@ -124,7 +131,7 @@ class Server(MCPServer[None]):
         done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         for task in pending:
             task.cancel()
-        await asyncio.gather(*(stack.aclose() for _, stack in self._desks.values()))
+        await self.leave()
         with suppress(BrokenPipeError):
             for task in done:
                 task.result()

@@ -15,7 +15,7 @@ from roomlog.gateway.coding.briefing import (
     describe_message,
     describe_task,
 )
-from roomlog.gateway.coding.desk import Desk
+from roomlog.gateway.coding.desk import CODING, Desk
 from roomlog.gateway.coding.patterns import resources_for
 from roomlog.gateway.coding.reservations import Declined
 from roomlog.gateway.coding.trail import MOST_TEXT
@@ -223,7 +223,8 @@ class Tools:
 
     def _connected(self) -> tuple[str, ...]:
         desk = self._desk()
-        names = (name for name in desk.state.members if desk.state.is_live(name, desk.now()))
+        agents = (name for name, each in desk.state.members.items() if CODING in each.capabilities)
+        names = (name for name in agents if desk.state.is_live(name, desk.now()))
         return tuple(dict.fromkeys([*names, desk.name]))
 
     def _check_known(self, names: tuple[str, ...]) -> None:

@@ -10,6 +10,7 @@ from zlib import crc32
 import msgspec
 
 from roomlog.bus.errors import LogBroken, Trimmed
+from roomlog.bus.history import restore
 from roomlog.bus.log import Log
 from roomlog.gateway.coding import holdings, wording
 from roomlog.gateway.coding.agent import Agent
@@ -63,8 +64,6 @@ class Trail:
     async def open(self, log: Log) -> None:
         end = await log.last_position()
         if not await self._resume(log, end):
-            from roomlog.bus.history import restore  # most hooks never need its imports
-
             self.state, self.last = await restore(log)
             had, old = self.memory.had, self.memory
             await self._fold_anew(log, end)

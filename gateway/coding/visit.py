@@ -46,6 +46,11 @@ class Visit(Trail):
         if (due := self.state.next_deadline) is not None and due <= self.now():
             await self.post({"type": "room.tick"})
 
+    def is_worth_saving(self) -> bool:
+        """Whether the next hook would have much to replay, or many spent keys to load."""
+        spent = sum(use.until <= self.state.clock for use in self.state.keys.uses.values())
+        return self.saved_at < 0 or self.position - self.saved_at + spent // 8 > _SAVE_AFTER
+
     def now(self) -> int:
         """An estimate of the room clock, which no grant depends on."""
         return self.state.clock + max(0, time.time_ns() // 1000 - self.state.ts)
@@ -73,7 +78,7 @@ def visit(agent: Agent, work: Callable[[Visit], Awaitable[T]], *, keep: bool = T
                 await here.post({"type": "room.open", "protocol": PROTOCOL, "room_id": room_id})
             result = await work(here)
             if keep:
-                if here.saved_at < 0 or here.position - here.saved_at > _SAVE_AFTER:
+                if here.is_worth_saving():
                     here.save()
                 here.leave_receipt()
             return result

@@ -15,7 +15,7 @@ from support.coding import editor, init
 from support.processes import freeze
 from support.waiting import eventually
 
-LEASE = 4
+LEASE = 6
 
 
 async def entries(url):
@@ -47,7 +47,7 @@ async def test_agents_share_a_repository(repo, other_worktree, log, request, mon
         assert (await a.edit("src/auth.py")).code == 0
         refused = await b.edit("src/api.py")
         assert refused.code == 2
-        assert re.search(rf"src/api.py is held by {a.name} for [1-4] s more", refused.err)
+        assert re.search(rf"src/api.py is held by {a.name} for [1-{LEASE}] s more", refused.err)
         assert "<untrusted>rename the routes (on branch main)</untrusted>" in refused.err
         assert "`reserve` and wait_seconds" in refused.err
         waiting = asyncio.create_task(b.call("reserve", paths=["src/auth.py"], wait_seconds=120))

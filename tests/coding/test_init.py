@@ -1,0 +1,201 @@
+import json
+import os
+import subprocess
+import tomllib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from roomlog.gateway.coding import jsontext
+from roomlog.gateway.coding.editors import parts_for
+from support.coding import ROOMLOG, git, init
+
+ALL = ("--editor", "claude", "--editor", "codex", "--editor", "cursor")
+THEIRS = {"matcher": "Bash", "hooks": [{"type": "command", "command": "lint é"}]}
+SETTINGS = json.dumps({"model": "x", "hooks": {"PreToolUse": [THEIRS]}}, indent=2) + "\n"
+
+
+def tree(top):
+    paths = [*top.rglob("*")]
+    return {
+        path: (path.read_bytes(), path.stat().st_mode) if path.is_file() else None
+        for path in paths
+        if ".git" not in path.parts or "hooks" in path.parts
+    }
+
+
+def write(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+
+
+def read(path):
+    return jsontext.parse(path.read_text("utf-8-sig")).value
+
+
+def test_it_previews_writes_repeats_and_undoes(bare_repo, capsys):
+    before = tree(bare_repo)
+    assert init(bare_repo, *ALL, "--dry-run") == 0
+    assert "create .mcp.json" in capsys.readouterr().out
+    assert tree(bare_repo) == before and not (bare_repo / ".git/roomlog").exists()
+
+    assert init(bare_repo / "src", *ALL) == 0
+    assert "Call `briefing`" in capsys.readouterr().out
+    assert read(bare_repo / ".mcp.json")["mcpServers"]["roomlog"]["args"] == ["mcp"]
+    codex = tomllib.loads((bare_repo / ".codex/config.toml").read_text())["mcp_servers"]["roomlog"]
+    assert "ROOMLOG_URL" in codex["env_vars"]
+    assert read(bare_repo / ".cursor/hooks.json")["version"] == 1
+    assert os.access(bare_repo / ".git/hooks/pre-commit", os.X_OK)
+
+    written = tree(bare_repo)
+    assert init(bare_repo, *ALL) == 0
+    assert "Nothing needs changing" in capsys.readouterr().out and tree(bare_repo) == written
+    assert init(bare_repo, "--undo") == 0
+    assert tree(bare_repo) == before
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        SETTINGS,
+        "\ufeff" + SETTINGS.replace("\n", "\r\n"),
+        SETTINGS.replace("  ", "\t").rstrip(),
+        json.dumps(json.loads(SETTINGS), separators=(",", ":")),
+        SETTINGS.replace('"x",', '"x", // mine\n  "n": 1.10, "big": 1e999, /* } */'),
+        SETTINGS.replace("}\n    ]\n  }", "}, // last\n    ],\n  },"),
+        SETTINGS.replace('"model": "x"', '"hooks": 1, "model": "x"'),
+    ],
+)
+def test_nothing_of_the_users_is_lost(bare_repo, text):
+    path = bare_repo / ".claude/settings.json"
+    write(path, text)
+    path.chmod(0o640)
+    original = read(path)
+    assert init(bare_repo, "--editor", "claude") == 0
+    letters = iter(path.read_bytes())
+    assert all(letter in letters for letter in text.encode())  # only added to
+    hooks = read(path)["hooks"]
+    assert (len(hooks["PreToolUse"]), hooks["PreToolUse"][0]) == (2, THEIRS)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+    # Edited since, so undoing cannot simply put the old file back.
+    write(path, path.read_bytes().replace(b'"x"', b'"y"'))
+    assert init(bare_repo, "--undo") == 0
+    assert read(path) == original | {"model": "y"}
+    assert path.read_bytes() == text.replace('"x"', '"y"').encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        (".claude/settings.json", '{\n"a": 1\n"b": 2}', "at line 3, a comma or } is missing"),
+        (".claude/settings.json", '{"hooks": []}', "hooks is not an object"),
+        (".claude/settings.json", "[]", "not a JSON object"),
+        (".mcp.json", "{}".encode("utf-16"), "not UTF-8"),
+        (".codex/config.toml", "model = ", "not valid TOML"),
+    ],
+)
+def test_one_unreadable_file_stops_everything(bare_repo, capsys, name, text, cause):
+    write(bare_repo / name, text)
+    before = tree(bare_repo)
+    assert init(bare_repo, *ALL) == 2
+    error = capsys.readouterr().err
+    assert name in error and cause in error and tree(bare_repo) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (".mcp.json", '{"mcpServers": {"roomlog": {"command": "uvx", "args": ["x", "mcp"]}}}'),
+        (".codex/config.toml", '[mcp_servers.roomlog]\ncommand = "mine"\n'),
+        (".codex/config.toml", 'mcp_servers = { other = { command = "mine" } }\n'),
+        (".git/hooks/pre-commit", "#!/usr/bin/env python3\n"),
+    ],
+)
+def test_what_cannot_be_merged_is_left_and_said(bare_repo, capsys, name, text):
+    write(bare_repo / name, text)
+    (bare_repo / name).chmod(0o755)
+    assert init(bare_repo, *ALL) == 0
+    assert f"{name} is left as it is" in capsys.readouterr().out
+    assert init(bare_repo, "--undo") == 0
+    assert (bare_repo / name).read_text() == text
+
+
+def test_toml_and_scripts_survive_later_edits(bare_repo):
+    config, script = bare_repo / ".codex/config.toml", bare_repo / "githooks/pre-commit"
+    write(config, '# mine\r\nmodel = "x"\r\n')
+    write(script, "#!/usr/bin/env bash\nexec touch ran\n")
+    script.chmod(0o755)
+    git(bare_repo, "config", "core.hooksPath", "githooks")
+    assert init(bare_repo, *ALL) == 0
+    assert script.read_text().splitlines()[2].endswith("hook pre-commit || exit 1")
+    git(bare_repo, "commit", "--quiet", "--allow-empty", "--message", "Try")
+    assert (bare_repo / "ran").exists()
+    write(config, config.read_bytes() + b"[other]\r\nargs = [1]\r\n")
+    write(script, script.read_text() + "# later\n")
+    assert init(bare_repo, "--undo") == 0
+    assert config.read_bytes() == b'# mine\r\nmodel = "x"\r\n[other]\r\nargs = [1]\r\n'
+    assert script.read_text() == "#!/usr/bin/env bash\nexec touch ran\n# later\n"
+
+
+def test_a_link_stays_a_link(bare_repo, tmp_path):
+    write(tmp_path / "dotfiles.json", "{}")
+    (bare_repo / ".mcp.json").symlink_to(tmp_path / "dotfiles.json")
+    init(bare_repo, "--editor", "claude")
+    assert (bare_repo / ".mcp.json").is_symlink() and read(tmp_path / "dotfiles.json")
+
+
+def test_the_git_hook_goes_with_the_last_worktree(repo, other_worktree):
+    init(repo, "--undo")
+    assert (repo / ".git/hooks/pre-commit").exists()
+    init(other_worktree, "--undo")
+    assert not (repo / ".git/hooks/pre-commit").exists()
+
+
+def test_a_moved_installation_replaces_its_entries():
+    for editor in ("claude", "codex", "cursor"):
+        old, new = parts_for(editor, ["/old place/roomlog"]), parts_for(editor, ["roomlog"])
+        for before, after in zip(old, new, strict=True):
+            assert after.added_to(before.added_to("")) == after.added_to("")
+
+
+def test_settings_are_checked_and_a_password_is_not_shown(bare_repo, capsys):
+    assert init(bare_repo, "--lease-seconds", "0") == init(bare_repo, "--room", "A") == 2
+    assert init(bare_repo, "--url", "nats://me:secret@127.0.0.1:4222") == 0
+    assert "secret" not in capsys.readouterr().out
+    assert (bare_repo / ".git/roomlog/settings.json").stat().st_mode & 0o077 == 0
+
+
+def test_on_a_terminal_it_asks_first(bare_repo):
+    ours, theirs = os.openpty()
+    os.write(ours, b"n\n")
+    command = [ROOMLOG, "init", "--editor", "claude"]
+    with subprocess.Popen(
+        command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=bare_repo
+    ) as run:
+        shown = b""
+        while b"Nothing was changed" not in shown:
+            shown += os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    assert run.returncode == 1 and not (bare_repo / ".mcp.json").exists()
+
+
+VALUES = st.recursive(
+    st.none() | st.integers() | st.sampled_from(["", '"', "\\", "// é", "/*", "},"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("ab{"), inner),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.dictionaries(st.sampled_from("abc"), VALUES), st.sampled_from([None, 0, 2, "\t"]))
+def test_json_is_edited_as_the_standard_library_reads_it(value, indent):
+    text = json.dumps(value, indent=indent)
+    root = jsontext.parse(text)
+    assert root.value == value
+    assert json.loads(jsontext.insert(text, root, "new", value)) == value | {"new": value}
+    for child in root.children:
+        rest = {key: item for key, item in value.items() if key != child.key}
+        assert json.loads(jsontext.remove(text, root, child)) == rest
