@@ -18,6 +18,7 @@ A = TypeVar("A", bound=wire.Answer)
 
 _ANSWER_SECONDS = 15.0  # longer than a gateway waits for its own log
 _SNAPSHOT_SECONDS = 60.0
+_HEAD_START_SECONDS = 1.0
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 2.0
 
@@ -47,26 +48,40 @@ class WebSocketLog(Log):
             raise LogUnreachable(f"the log of room {self.room!r} is closed")
 
     async def _dial(self, query: str) -> Channel:
-        """Once the room has been opened, finding none means that it was deleted."""
-        errors: list[str] = []
-        for gateway in tuple(self._gateways):
-            self._check_open()
-            try:
-                path = f"/v1/rooms/{self.room}/log{query}"
-                channel = await Channel.open(self._options, gateway, path)
-            except NoSuchRoom:
-                if self._requests is None:
-                    raise
-                raise checks.room_deleted(self.room) from None
-            except LogUnreachable as error:
-                errors.append(str(error))
-                self._avoid(gateway)
-            else:
-                if self._closed:
-                    channel.abort()
+        """Connect to the first gateway that answers. Each gets a head start on the next."""
+        self._check_open()
+        path, untried = f"/v1/rooms/{self.room}/log{query}", list(self._gateways)
+        attempts: list[asyncio.Task[Channel]] = []
+        chosen = None
+        try:
+            while chosen is None:
+                if untried:
+                    opening = Channel.open(self._options, untried.pop(0), path)
+                    attempts.append(asyncio.create_task(opening))
+                elif all(attempt.done() for attempt in attempts):
+                    raise LogUnreachable("; ".join(str(each.exception()) for each in attempts))
+                await asyncio.wait(
+                    [attempt for attempt in attempts if not attempt.done()],
+                    timeout=_HEAD_START_SECONDS if untried else None,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
                 self._check_open()
-                return channel
-        raise LogUnreachable("; ".join(errors))
+                for attempt in attempts:
+                    if attempt.done() and not isinstance(attempt.exception(), LogUnreachable):
+                        chosen = attempt.result()
+                        break
+        except NoSuchRoom:
+            if self._requests is None:
+                raise
+            raise checks.room_deleted(self.room) from None  # it was there when it was opened
+        finally:
+            for attempt in attempts:
+                connected = not attempt.cancel() and attempt.exception() is None
+                if connected and attempt.result() is not chosen:
+                    attempt.result().abort()
+        self._gateways.remove(chosen.gateway)
+        self._gateways.insert(0, chosen.gateway)
+        return chosen
 
     def _avoid(self, gateway: str) -> None:
         """With another to go to, leave a gateway altogether as soon as it fails in any way."""

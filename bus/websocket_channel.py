@@ -26,7 +26,9 @@ from roomlog.bus.websocket_options import GatewayOptions
 from roomlog.protocol.entry import position_of
 
 _OPEN_SECONDS = 12.0  # the gateway may have to fold the room first
-_PING_SECONDS = 4.0
+# Twice this is how long a frozen gateway goes unnoticed. Haste pays only with another to go to.
+_PING_SECONDS = 10.0
+_PING_SECONDS_WITH_A_SPARE = 2.0
 _MAX_FRAME_BYTES = 2**30  # a snapshot is one frame
 
 # At debug level the library would log the handshake, with the token in it.
@@ -157,6 +159,7 @@ class Channel:
 async def _connect(options: GatewayOptions, gateway: str, path: str) -> ClientConnection:
     host = urlsplit(gateway).hostname or ""
     local = host in ("localhost", "::1") or host.startswith("127.")
+    ping_seconds = _PING_SECONDS_WITH_A_SPARE if len(options.gateways) > 1 else _PING_SECONDS
     try:
         return await _Connect(
             gateway + path,
@@ -166,9 +169,9 @@ async def _connect(options: GatewayOptions, gateway: str, path: str) -> ClientCo
             proxy=None if local else True,
             compression=None,
             open_timeout=None,
-            ping_interval=_PING_SECONDS,
-            ping_timeout=_PING_SECONDS,
-            close_timeout=1,
+            ping_interval=ping_seconds,
+            ping_timeout=ping_seconds,
+            close_timeout=0.5,
             max_size=_MAX_FRAME_BYTES,
             logger=_quiet,
         )

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from roomlog.bus.errors import RoomlogError
 from roomlog.bus.urls import redact_url, resolve_url, scheme_of
-from roomlog.cli.common import DONE, add_log_option, complain, printable
+from roomlog.cli.common import DONE, complain, printable
 from roomlog.gateway.settings import Settings, is_loopback
 
 # Setting: its option, the kind of value that it takes, and what it is for.
@@ -33,7 +33,11 @@ _OPTIONS = {
 
 
 def configure_serve(parser: argparse.ArgumentParser) -> None:
-    add_log_option(parser)
+    parser.add_argument(
+        "--url",
+        help="the log: sqlite:///FILE or nats://HOST:PORT "
+        "(default: $ROOMLOG_URL, else this repository's embedded log)",
+    )
     for name, (option, metavar, meaning) in _OPTIONS.items():
         default = Settings.model_fields[name].default
         note = "; may be repeated" if default == () else f" (default: {default})" if default else ""

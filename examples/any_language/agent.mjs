@@ -6,6 +6,11 @@
 // Node 20 needs --experimental-websocket.
 import { randomUUID } from "node:crypto";
 
+if (!process.env.ROOMLOG_GATEWAY || !process.env.ROOMLOG_TOKEN) {
+  console.error("set ROOMLOG_GATEWAY and ROOMLOG_TOKEN: see `roomlog serve` and `roomlog auth`");
+  process.exit(2);
+}
+
 const gateways = process.env.ROOMLOG_GATEWAY.split(","); // several, if you run several
 const room = process.env.ROOMLOG_ROOM ?? "words";
 const wanted = "task.open,barrier.open,decision.propose,decision.committed,decision.failed";

@@ -5,6 +5,7 @@
 #   ROOMLOG_GATEWAY=http://127.0.0.1:8750 ROOMLOG_TOKEN=$(roomlog auth issue bash-1) bash worker.sh
 set -euo pipefail
 
+: "${ROOMLOG_GATEWAY:?set it to what roomlog serve printed}" "${ROOMLOG_TOKEN:?see roomlog auth}"
 read -ra gateways <<<"${ROOMLOG_GATEWAY//,/ }" # several, if you run several
 room=${ROOMLOG_ROOM:-words}
 session=$$-$RANDOM$RANDOM

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import signal
 from contextlib import AsyncExitStack, ExitStack, suppress
 
 import httpx
@@ -140,6 +141,21 @@ async def test_a_log_leaves_a_gateway_that_has_lost_its_own(
         await eventually(lambda: visits(healthy))
         await append_patiently(log, "a", b"two")
         assert await follower.reaches(2) == await read_all(log)
+
+
+@pytest.mark.heavy
+async def test_a_log_leaves_a_frozen_gateway_and_a_new_one_passes_it_by(nats_url, room_name, start):
+    with gateway_process(nats_url) as frozen:
+        spare = await start(nats_url)
+        url = log_url_through(await spare.issue("a"), frozen.url, spare.url)
+        async with await open_log(url, room_name) as log, following(log) as follower:
+            await log.append("a", b"one")
+            await follower.reaches(1)
+            frozen.process.send_signal(signal.SIGSTOP)
+            async with await open_log(url, room_name) as newcomer:
+                await newcomer.append("a", b"two")
+            await follower.reaches(2)
+            assert await append_patiently(log, "a", b"three") == 3
 
 
 async def post_all(clients, count, progress):
