@@ -85,6 +85,7 @@ class NatsServer:
         self.config = config
         self.program = find_nats_server()
         self.process: subprocess.Popen[bytes] | None = None
+        self.process_group: int | None = None  # the one that it joins, if not its parent's
 
     @property
     def url(self) -> str:
@@ -139,6 +140,7 @@ class NatsServer:
                 stdout=output,
                 stderr=output,
                 pass_fds=[lock],
+                process_group=self.process_group,
             )
         return offset
 

@@ -1,0 +1,137 @@
+"""Three NATS servers, with a proxy on every link between two of them and from every agent."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from functools import partial
+from itertools import permutations
+from random import Random
+
+from roomlog.bus.errors import LogUnreachable
+from roomlog.bus.jetstream import JetStreamLog
+from roomlog.bus.local_nats import HOST, NatsCluster, NatsServer
+from roomlog.simulator.chaos.crew import Crew
+from roomlog.simulator.chaos.notes import FILES, ROOM
+from roomlog.simulator.chaos.proxy import Proxy
+from roomlog.simulator.chaos.replicas import read_replicas
+from roomlog.simulator.chaos.site import Fault, Remains, Site
+from roomlog.simulator.chaos.warden import blocking
+
+Harm = Callable[[list[NatsServer], Random], AbstractAsyncContextManager[None]]
+
+
+class ClusterSite(Site):
+    _cluster: NatsCluster | None = None
+    _links: tuple[tuple[set[str], Proxy], ...] = ()  # by the names of their two ends
+
+    async def start(self, agents: Sequence[str], group: int) -> dict[str, str]:
+        self._cluster = cluster = NatsCluster(self.folder)
+        self.servers, self.url = cluster.servers, cluster.url
+        self.description = f"3 nodes of nats-server {'.'.join(map(str, self.servers[0].version))}"
+        routes: dict[int, list[int]] = {index: [] for index in range(len(self.servers))}
+        for near, far in permutations(routes, 2):
+            ends = {self.servers[near].name, self.servers[far].name}
+            routes[near].append(await self._link(ends, cluster.route_ports[far]))
+        # Servers tell each other where they listen, and would get round a cut that way.
+        dead_end = await self._link(set(), None)
+        for index, server in enumerate(self.servers):
+            cluster.route(index, routes[index], f'advertise: "{HOST}:{dead_end}"')
+            server.process_group = group
+        urls = {}
+        for agent in agents:
+            ports = [await self._link({agent}, server.port) for server in self.servers]
+            urls[agent] = ",".join(f"nats://{HOST}:{port}" for port in ports) + "?replicas=3"
+        await blocking(cluster.start)
+        return urls
+
+    async def _link(self, ends: set[str], target: int | None) -> int:
+        proxy = await Proxy(target).start()
+        self._links += ((ends, proxy),)
+        return proxy.port
+
+    async def remains(self, rng: Random) -> Remains:
+        async with await JetStreamLog.open(self.url, ROOM, create=False) as log:
+            replicas = await read_replicas(log, len(self.servers))
+        return Remains(next(iter(replicas.values())), replicas, [])
+
+    async def close(self) -> None:
+        if self._cluster is not None:
+            self._cluster.kill()
+        for _, proxy in self._links:
+            await proxy.close()
+
+    def faults(self) -> dict[str, Fault]:
+        faults = super().faults() | {"cut-agent": Fault(self._cut_agent)}
+        for verb, harm in (("kill", self._killed), ("freeze", self._frozen), ("cut", self._cut)):
+            for whom in ("follower", "leader", "majority", "cluster"):
+                outage = whom in ("majority", "cluster")
+                faults[f"{verb}-{whom}"] = Fault(partial(self._strike, harm, whom), outage)
+        del faults["cut-majority"]  # of three nodes, that is all of them
+        return faults
+
+    async def leader(self) -> NatsServer:
+        while True:
+            with suppress(LogUnreachable):
+                async with await JetStreamLog.open(self.url, ROOM, create=False) as log:
+                    return next(each for each in self.servers if each.name == log.stream.leader)
+
+    @asynccontextmanager
+    async def _strike(self, harm: Harm, whom: str, crew: Crew, rng: Random) -> AsyncIterator[str]:
+        leader = await self.leader()
+        victims = {
+            "leader": [leader],
+            "follower": [rng.choice([each for each in self.servers if each is not leader])],
+            "majority": rng.sample(self.servers, 2),
+            "cluster": self.servers,
+        }[whom]
+        async with harm(victims, rng):
+            yield " ".join(server.name for server in victims)
+        await self._caught_up()
+
+    async def _caught_up(self) -> None:
+        """The next fault must find three replicas, or it would be an outage and not say so."""
+        while True:
+            with suppress(LogUnreachable):
+                async with await JetStreamLog.open(self.url, ROOM, create=False) as log:
+                    info = await log.stream.info() or {}
+                peers = info.get("cluster", {}).get("replicas", ())
+                if sum(peer["current"] and not peer.get("offline") for peer in peers) == 2:
+                    return
+            await asyncio.sleep(0.25)
+
+    @asynccontextmanager
+    async def _killed(self, servers: list[NatsServer], rng: Random) -> AsyncIterator[None]:
+        for server in servers:
+            server.kill()
+        yield
+        for server in servers:
+            await blocking(server.start)
+
+    @asynccontextmanager
+    async def _frozen(self, servers: list[NatsServer], rng: Random) -> AsyncIterator[None]:
+        for server in servers:
+            await blocking(server.freeze)
+        yield
+        for server in servers:
+            server.thaw()
+
+    def _cut(self, servers: list[NatsServer], rng: Random) -> AbstractAsyncContextManager[None]:
+        """Agents still reach a server that is cut off from its peers."""
+        return self.isolated({server.name for server in servers}, lossy=rng.random() < 0.5)
+
+    @asynccontextmanager
+    async def _cut_agent(self, crew: Crew, rng: Random) -> AsyncIterator[str]:
+        name = await crew.poised(rng.choice(FILES))
+        async with self.isolated({name}, lossy=rng.random() < 0.5):
+            yield name
+
+    @asynccontextmanager
+    async def isolated(self, names: set[str], *, lossy: bool) -> AsyncIterator[None]:
+        proxies = [proxy for ends, proxy in self._links if ends & names]
+        for proxy in proxies:
+            proxy.cut()
+        yield
+        for proxy in proxies:
+            if lossy:
+                proxy.reset()
+            proxy.mend()
