@@ -69,6 +69,6 @@ async def looking(args: argparse.Namespace) -> AsyncIterator[Reader]:
         if (due := reader.state.next_deadline) is not None and due <= reader.now():
             try:
                 await reader.reach(await log.append(args.agent, b'{"type":"room.tick"}'))
-            except (LogBroken, LogUnreachable) as error:  # one who may only read can still look
+            except (LogBroken, LogUnreachable, ValueError) as error:  # a reader may still look
                 complain(f"a deadline is overdue, so some of this is stale; no tick: {error}")
         yield reader

@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Iterator
 from contextlib import aclosing, suppress
+from itertools import islice
 
 from roomlog.bus.history import history
 from roomlog.bus.reader import Reader
@@ -41,7 +42,8 @@ async def run_why(args: argparse.Namespace) -> int:
             subjects = [subject for subject in _waiting(state) if subject[0] in kinds]
         else:
             subjects = _named(state, args.id, kinds)
-        found = [explain(state, *subject, reader.now()) for subject in subjects[:_MOST_EXPLAINED]]
+        shown = islice(_unlike(state, subjects), _MOST_EXPLAINED)
+        found = [explain(state, *subject, reader.now()) for subject in shown]
         if args.id is not None and not found:
             if (other := await _otherwise(reader, args.id)) is None:
                 raise not_found(state, args.id, kinds, args.room)
@@ -77,6 +79,17 @@ def _waiting(state: RoomState) -> Iterator[tuple[str, str]]:
         if lease.wait_until is not None:
             yield "lease", message_id(lease.request)
     yield from tasks("claimed", "open", "backoff")
+
+
+def _unlike(state: RoomState, subjects: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Open tasks with the same needs wait for the same reason, so the oldest speaks for all."""
+    seen = set()
+    for kind, name in subjects:
+        if kind == "task" and (task := state.tasks[name]).state == "open":
+            if (needs := (task.capabilities, task.resources)) in seen:
+                continue
+            seen.add(needs)
+        yield kind, name
 
 
 def _named(state: RoomState, name: str, kinds: list[str]) -> list[tuple[str, str]]:

@@ -80,7 +80,13 @@ class Actor:
         )
 
     async def gather(self, phase: str, roster: list[str], seconds: float) -> None:
-        await self.room.open_barrier(phase, roster, within_seconds=seconds, quorum=len(roster) - 1)
+        quorum = len(roster) - 1
+        try:
+            await self.room.open_barrier(phase, roster, within_seconds=seconds, quorum=quorum)
+        except Refused as refusal:
+            if refusal.code != "expired":
+                raise
+            await self.gather(phase, roster, 2 * seconds)  # the machine is slower than that
 
     async def check_in(self, phase: str) -> None:
         with suppress(Refused):

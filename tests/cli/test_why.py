@@ -4,6 +4,14 @@ import os
 
 import pytest
 
+from roomlog.cli.explain import explain
+from roomlog.cli.subjects import names_of
+from roomlog.protocol import snapshot
+from roomlog.protocol.codec import encode
+from roomlog.protocol.entry import Entry, message_id
+from roomlog.protocol.rules import judge
+from roomlog.protocol.state import RoomState
+from roomlog.simulator.hostile import hostile_log
 from support.shell import in_seconds
 
 AWKWARD = ["it's $(touch owned); `touch owned` *", "--json", "a\nb\x1b[2J\0\u202e"]
@@ -99,6 +107,13 @@ def test_an_open_task_names_the_lease_or_the_worker_that_it_lacks(cli):
     assert cli.ok("wait", "t").out == "done\n"
 
 
+def test_a_backlog_is_explained_once(cli):
+    cli.ok("add", "--file", "-", "--id", "t", stdin=b"x\n" * 30)
+    cli.ok("add", "--id", "gpu", "--capability", "gpu")
+    report = cli.ok("why", "--json").json
+    assert ([each["id"] for each in report["explanations"]], report["more"]) == (["t-1", "gpu"], 29)
+
+
 def test_a_claim_with_no_ack_is_acked(cli):
     cli.post("lead", "room.open", protocol=1, heartbeat_seconds=600)
     claim(cli, "t", ack="producer")
@@ -160,3 +175,25 @@ def test_revoking_a_misspelt_task_spares_a_lease_on_everything(cli):
     cli.post("ana", "lease.acquire", resources=["."], lease_seconds=600)
     cli("revoke", "reprot").complains(2, "msg_2")
     assert cli.state()["leases"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_in_any_state_the_rules_accept_every_suggestion(seed):
+    state = RoomState()
+    for entry in hostile_log(seed, 400):
+        judge(state, entry)
+        if entry.position % 40:
+            continue
+        subjects = [("lease", message_id(request)) for request in state.leases]
+        subjects += [
+            (k, name) for k in ("task", "decision", "barrier") for name in names_of(state, k)
+        ]
+        saved = snapshot.dump(state, entry)
+        for subject in subjects:
+            for remedy in explain(state, *subject, state.clock).remedies:
+                copy = snapshot.load(saved, entry)
+                for action in (each for each in remedy.actions if each.message):
+                    sent = Entry(
+                        copy.position + 1, action.agent or "op", copy.ts, encode(action.message)
+                    )
+                    assert judge(copy, sent).verdict.ok, (entry.id, subject, remedy)
