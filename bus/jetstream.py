@@ -1,7 +1,8 @@
 """A room's log on NATS JetStream: one server, or a cluster."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from roomlog.bus import checks
@@ -23,6 +24,7 @@ from roomlog.protocol.entry import Entry, message_id
 
 _APPEND_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
+_POLL_SECONDS = 0.05
 # A leader that was just elected may not have applied everything yet, and says it is missing.
 _CONFIRM_SECONDS = 3.0
 _FEW_ENTRIES = 8  # cheaper to fetch one by one than through a consumer
@@ -142,14 +144,16 @@ class JetStreamLog(StoredLog):
                 first, last = await self._check(last_seen)
                 start = last_seen.position + 1 if last_seen else 1
                 await self._check_next(start, first, last)
-                if troubled and (batch := await self._fetch_singly(start, last + 1 - start)):
-                    await self._check(last_seen)
-                    last_seen = batch[-1]
-                    yield batch
                 # It starts at the last entry seen, in case history changed since that check.
-                anchor = last_seen
-                with await Cursor.open(self.stream, anchor.position if anchor else 1) as cursor:
-                    behind = False
+                with _opening(self.stream, last_seen.position if last_seen else 1) as opening:
+                    # A cluster that has lost a node takes appends long before it makes consumers.
+                    while troubled and not opening.done():
+                        if batch := await self._fetch_singly(start, checks.BATCH_ENTRIES):
+                            await self._check(last_seen)
+                            last_seen, start = batch[-1], batch[-1].position + 1
+                            yield batch
+                        await asyncio.wait([opening], timeout=_POLL_SECONDS)
+                    cursor, anchor, behind = await opening, last_seen, False
                     while True:
                         batch = await cursor.take()
                         if not batch:
@@ -160,8 +164,12 @@ class JetStreamLog(StoredLog):
                             behind = last != (last_seen.position if last_seen else 0)
                             continue
                         behind = False
-                        if anchor and batch.pop(0) != anchor:
-                            break
+                        if anchor:
+                            del batch[: anchor.position - batch[0].position]  # read meanwhile
+                            if not batch:
+                                continue
+                            if batch.pop(0) != anchor:
+                                break
                         anchor = None
                         if batch:
                             last_seen = batch[-1]
@@ -227,3 +235,21 @@ class JetStreamLog(StoredLog):
     async def close(self) -> None:
         await self._elections.close()
         await self.connection.close()
+
+
+@contextmanager
+def _opening(stream: RoomStream, start: int) -> Iterator[asyncio.Task[Cursor]]:
+    """`Cursor.open` in the background. The cursor is closed with the block."""
+
+    def close(opening: asyncio.Task[Cursor]) -> None:
+        if not opening.cancelled() and opening.exception() is None:
+            opening.result().close()
+
+    opening = asyncio.create_task(Cursor.open(stream, start))
+    try:
+        yield opening
+    finally:
+        if opening.cancel():
+            opening.add_done_callback(close)
+        else:
+            close(opening)
