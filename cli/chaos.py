@@ -57,16 +57,23 @@ async def run_chaos(args: argparse.Namespace) -> int:
 
     conductor = Conductor(site, settings, show)
     playing = asyncio.create_task(conductor.run())
-    for number in (signal.SIGTERM, signal.SIGHUP):
+    ended_by: list[int] = []
+
+    def end(number: int) -> None:
+        if not ended_by:  # a second cancellation would cut the cleaning up short
+            playing.cancel()
+        ended_by.append(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
-            asyncio.get_running_loop().add_signal_handler(
-                number, signal.raise_signal, signal.SIGINT
-            )
+            asyncio.get_running_loop().add_signal_handler(number, end, number)
     try:
         await playing
         violations = conductor.trouble + judge(conductor.evidence)
         if keep := keep or bool(violations):
             save(conductor.evidence, folder)
+    except asyncio.CancelledError:
+        return 128 + ended_by[0]
     finally:
         if not keep:
             shutil.rmtree(folder, ignore_errors=True)

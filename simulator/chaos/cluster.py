@@ -1,6 +1,7 @@
 """Three NATS servers, with a proxy on every link between two of them and from every agent."""
 
 import asyncio
+import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from functools import partial
@@ -22,6 +23,7 @@ Harm = Callable[[list[NatsServer], Random], AbstractAsyncContextManager[None]]
 
 class ClusterSite(Site):
     _cluster: NatsCluster | None = None
+    _dead_end: socket.socket | None = None
     _links: tuple[tuple[set[str], Proxy], ...] = ()  # by the names of their two ends
 
     async def start(self, agents: Sequence[str], group: int) -> dict[str, str]:
@@ -33,7 +35,10 @@ class ClusterSite(Site):
             ends = {self.servers[near].name, self.servers[far].name}
             routes[near].append(await self._link(ends, cluster.route_ports[far]))
         # Servers tell each other where they listen, and would get round a cut that way.
-        dead_end = await self._link(set(), None)
+        # They name a port instead that is ours, and refuses every connection.
+        self._dead_end = socket.socket()
+        self._dead_end.bind((HOST, 0))
+        dead_end = self._dead_end.getsockname()[1]
         for index, server in enumerate(self.servers):
             cluster.route(index, routes[index], f'advertise: "{HOST}:{dead_end}"')
             server.process_group = group
@@ -44,7 +49,7 @@ class ClusterSite(Site):
         await blocking(cluster.start)
         return urls
 
-    async def _link(self, ends: set[str], target: int | None) -> int:
+    async def _link(self, ends: set[str], target: int) -> int:
         proxy = await Proxy(target).start()
         self._links += ((ends, proxy),)
         return proxy.port
@@ -57,6 +62,8 @@ class ClusterSite(Site):
     async def close(self) -> None:
         if self._cluster is not None:
             self._cluster.kill()
+        if self._dead_end is not None:
+            self._dead_end.close()
         for _, proxy in self._links:
             await proxy.close()
 

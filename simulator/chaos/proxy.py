@@ -8,13 +8,13 @@ from roomlog.bus.local_nats import HOST
 
 
 class Proxy:
-    """Passes what arrives at `port` to the port `target`; with no target, it hangs up.
+    """Passes what arrives at `port` to the port `target`.
 
     While it is cut it says nothing and holds what was sent, as a network does that drops packets.
     What it held arrives late, even from a sender that has since given up, unless it is `reset`.
     """
 
-    def __init__(self, target: int | None) -> None:
+    def __init__(self, target: int) -> None:
         self._target = target
         self._whole = asyncio.Event()
         self._whole.set()
@@ -48,8 +48,6 @@ class Proxy:
         connection.add_done_callback(lambda _: writer.close())
 
     async def _join(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if self._target is None:
-            return
         await self._whole.wait()
         with suppress(OSError):
             far_reader, far_writer = await asyncio.open_connection(HOST, self._target)
