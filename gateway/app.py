@@ -21,6 +21,7 @@ from roomlog.gateway.service import Service
 
 
 def _dashboard_routes() -> list[BaseRoute]:
+    """The dashboard's `routes()` come last: behind the Host and Origin checks, with no token."""
     name = "roomlog.gateway.dashboard"
     return list(getattr(import_module(name), "routes", list)()) if find_spec(name) else []
 

@@ -21,7 +21,9 @@ async def lead():
         for task in first:
             await task.result()
         tasks = [
-            await room.announce({"text": "word " * n}, task_id=f"text-{n}", required_steps=["count"])
+            await room.announce(
+                {"text": "word " * n}, task_id=f"text-{n}", required_steps=["count"]
+            )
             for n in range(1, TEXTS + 1)
         ]
         words = sum([await task.result() for task in tasks])

@@ -17,6 +17,13 @@ from support.logs import append_patiently, following, read_all
 from support.waiting import eventually
 
 
+@pytest.fixture
+def loyal(monkeypatch):
+    """`ws://` logs keep to their first gateway until it fails, however slow this machine is."""
+    monkeypatch.setattr("roomlog.bus.websocket._HEAD_START_SECONDS", 60)
+    monkeypatch.setattr("roomlog.bus.websocket_channel._PING_SECONDS_WITH_A_SPARE", 60)
+
+
 async def test_a_log_that_is_down_gives_503_until_it_is_back(
     nats_server, start, client_of, http, monkeypatch
 ):
@@ -128,7 +135,7 @@ async def test_a_log_outlives_a_restart_of_its_gateway(sqlite_url):
 
 
 async def test_a_log_leaves_a_gateway_that_has_lost_its_own(
-    nats_server, start, monkeypatch, visits
+    nats_server, start, monkeypatch, visits, loyal
 ):
     monkeypatch.setattr(service, "CHECK_SECONDS", 0.05)
     cut_off, healthy = await start(nats_server.url), await start(nats_server.url)
@@ -181,7 +188,7 @@ async def stream_all(clients, seen):
         clients.reverse()
 
 
-async def test_one_of_two_gateways_is_killed_mid_run(nats_url, room_name, http):
+async def test_one_of_two_gateways_is_killed_mid_run(nats_url, room_name, http, loyal):
     with ExitStack() as stack:
         doomed, other = (stack.enter_context(gateway_process(nats_url)) for _ in range(2))
         tokens = {name: await issue(nats_url, name) for name in ("thin", "lead", "w1", "w2")}
