@@ -42,8 +42,12 @@ coverage: $(VENV)
 schema: $(VENV)
 	$(BIN)/python tools/generate_schema.py
 
+# For example: make bench BENCH="lease tasks --no-save"
 bench: $(VENV) nats-server
-	$(BIN)/python benchmarks/run.py
+	@$(PYTHON) tools/unpack_debian.py etcd --packages etcd-server
+	@$(PYTHON) tools/unpack_debian.py redis-server --packages redis-server redis-tools
+	$(BIN)/pip install --quiet --disable-pip-version-check -r benchmarks/requirements.txt
+	$(BIN)/python benchmarks/run.py $(BENCH)
 
 venv: $(VENV)
 

@@ -1,0 +1,95 @@
+"""How cost grows with the agents in a room, and with the rooms on a server."""
+
+import asyncio
+import time
+from contextlib import AsyncExitStack
+from itertools import cycle
+
+import audit
+from case_leases import lease_cycle
+from crew import Line, crew, order
+from figures import Curve, Result, median_and_p99, repeat
+from stage import Stage, cpu_seconds, megabytes
+
+from roomlog.agents import Room, join
+from roomlog.protocol.entry import position_of
+
+_PROCESSES = 2
+_JOINING_AT_ONCE = 25
+
+
+async def _read_along(line: Line, number: int, url: str) -> None:
+    rooms: list[Room] = []
+    async with AsyncExitStack() as stack:
+        line.send("ready")
+        while True:
+            readers, position = await line.receive()
+            while len(rooms) < len(range(number, readers, _PROCESSES)):
+                name = f"r{number}-{len(rooms)}"
+                rooms.append(await stack.enter_async_context(join("bench", name, url)))
+            for room in rooms:
+                while position_of(room.last_id) < position:
+                    await asyncio.sleep(0.002)
+            line.send(time.process_time())
+
+
+async def agents(stage: Stage) -> Result:
+    url, cycles, rows = stage.nats.url, stage.size(500, 20), []
+    async with crew(_read_along, _PROCESSES, url) as lines, join("bench", "a", url) as room:
+        operation = lease_cycle(room)
+
+        async def all_caught_up(size: int) -> tuple[int, float, float]:
+            position = position_of(room.last_id)
+            readers = sum(await order(lines, (size - 1, position)))
+            cpu = readers + time.process_time() + cpu_seconds(stage.nats_pid)
+            return position, time.perf_counter(), cpu
+
+        for size in stage.size((2, 5, 10, 20, 50, 100, 200), (2, 5)):
+            await all_caught_up(size)
+            await repeat(operation, cycles // 10)
+            before = await all_caught_up(size)
+            took = await repeat(operation, cycles)
+            after = await all_caught_up(size)
+            entries, seconds, cpu = (end - start for start, end in zip(before, after, strict=True))
+            rows.append([size, *median_and_p99(took), entries / seconds, cpu * 1000 / entries])
+    await audit.expect(url, "bench", {"lease.released": len(rows) * (cycles + cycles // 10)})
+    columns = ["agents", "median ms", "p99 ms", "entries/s read by all", "CPU ms an entry, in all"]
+    return Result(curve=Curve(columns, rows))
+
+
+async def rooms(stage: Stage) -> Result:
+    url, (cycles, idle_seconds) = stage.nats.url, stage.size((3000, 4), (30, 0.05))
+    joined: list[Room] = []
+    rows, done = [], asyncio.Event()
+    door = asyncio.Semaphore(_JOINING_AT_ONCE)
+
+    async def stay(name: str, arrived: asyncio.Event) -> None:
+        await door.acquire()
+        async with join(name, "a", url) as room:
+            door.release()
+            joined.append(room)
+            arrived.set()
+            await done.wait()
+
+    async with asyncio.TaskGroup() as group:
+        for size in stage.size((1, 10, 100, 1000), (1, 3)):
+            arrivals = {f"room-{number}": asyncio.Event() for number in range(len(joined), size)}
+            for name, arrived in arrivals.items():
+                group.create_task(stay(name, arrived))
+            for arrived in arrivals.values():
+                await arrived.wait()
+            operations = cycle([lease_cycle(room) for room in joined])
+
+            async def in_next_room(operations=operations) -> None:
+                await next(operations)()
+
+            await repeat(in_next_room, max(size, cycles // 10))
+            took = await repeat(in_next_room, cycles)
+            before = cpu_seconds(stage.nats_pid)
+            await asyncio.sleep(idle_seconds)
+            idle = (cpu_seconds(stage.nats_pid) - before) / idle_seconds * 100
+            rows.append([size, *median_and_p99(took), megabytes(stage.nats_pid), idle])
+        done.set()
+    await audit.expect(url, "room-0", {})
+    columns = ["rooms", "median ms", "p99 ms", "server MB", "idle server, % of a core"]
+    return Result(curve=Curve(columns, rows))

@@ -1,0 +1,153 @@
+"""Time roomlog beside its peers and the bare stores. docs/benchmarks.md explains each case.
+
+A full-size run with the peers updates benchmarks/results.json, and from it the page and its chart.
+Exits 1 if a case could not run or did not do its work. A missed target is only reported.
+"""
+
+import argparse
+import asyncio
+import cProfile
+import os
+import pstats
+import resource
+import signal
+import sys
+import time
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+
+import case_gateway
+import case_growth
+import case_handover
+import case_hook
+import case_leases
+import case_rules
+import case_tasks
+import chart
+import machine
+import msgspec
+import page
+from figures import Result
+from stage import ROOT, Failed, Stage
+
+from roomlog.bus import RoomlogError
+
+CASES = {
+    "lease": case_leases.on_nats,
+    "disk": case_leases.on_disk,
+    "handover": case_handover.run,
+    "tasks": case_tasks.throughput,
+    "rules": case_rules.run,
+    "claims": case_tasks.claims,
+    "gateway": case_gateway.run,
+    "hook": case_hook.run,
+    "callers": case_leases.many_callers,
+    "agents": case_growth.agents,
+    "rooms": case_growth.rooms,
+}
+RESULTS = ROOT / "benchmarks" / "results.json"
+PAGE = ROOT / "docs" / "benchmarks.md"
+_CASE_SECONDS = 600
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}")
+    for option, meaning in {
+        "--quick": "small sizes: shows that the cases run, and little about speed",
+        "--no-peers": "leave out etcd and Redis",
+        "--no-save": "leave the page as it is",
+        "--profile": "show where roomlog's turns spend this process's time; slows them",
+        "--redraw": "run nothing: write the page and chart from the saved results",
+    }.items():
+        parser.add_argument(option, action="store_true", help=meaning)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write this run's results")
+    args = parser.parse_args()
+    if unknown := [name for name in args.cases if name not in CASES]:
+        parser.error(f"there is no case {unknown[0]!r}; there are {', '.join(CASES)}")
+    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
+        parser.error(f"--json: cannot write a file at {args.json}")
+    if not (args.no_peers or args.redraw or (find_spec("aetcd") and find_spec("redis"))):
+        parser.error("the peers' clients are not installed: run `make bench`, or pass --no-peers")
+    return args
+
+
+async def run_case(name: str, args: argparse.Namespace) -> Result:
+    profile = cProfile.Profile() if args.profile else None
+    with Stage(quick=args.quick, peers=not args.no_peers, profile=profile) as stage:
+        async with asyncio.timeout(_CASE_SECONDS):
+            result = await CASES[name](stage)
+    if profile is not None and profile.getstats():
+        print(profile_table(profile), end="\n\n")
+    return result
+
+
+def profile_table(profile: cProfile.Profile) -> str:
+    """Own time by source file; what is built in, such as waiting on a socket, goes by its name."""
+    seconds: Counter[str] = Counter()
+    for (file, _, function), (_, _, own, *_) in pstats.Stats(profile).stats.items():
+        seconds[function if file == "~" else "/".join(Path(file).parts[-2:])] += own
+    rows = [[name, f"{own / seconds.total():.1%}"] for name, own in seconds.most_common(25)]
+    return page.table(["where", "share"], rows)
+
+
+def save(fresh: page.Results) -> None:
+    """Cases that did not run keep their figures, unless those are another machine's."""
+    saved = (
+        msgspec.json.decode(RESULTS.read_bytes(), type=page.Results) if RESULTS.exists() else fresh
+    )
+    if fresh.cases:
+        fresh.machine = machine.describe()
+        kept = saved if saved.machine == fresh.machine else fresh
+        cases = kept.cases | fresh.cases
+        in_order = {name: cases[name] for name in CASES if name in cases}
+        saved = page.Results(fresh.machine, in_order, kept.measured | fresh.measured)
+        write_json(RESULTS, saved)
+    PAGE.write_text(page.fill(PAGE.read_text(encoding="utf-8"), saved), encoding="utf-8")
+    PAGE.with_suffix(".svg").write_text(chart.draw(saved), encoding="utf-8")
+    print(f"Wrote {PAGE.relative_to(ROOT)} and its chart.")
+
+
+def write_json(path: Path, results: page.Results) -> None:
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(results), indent=1) + b"\n")
+
+
+def first_cause(error: BaseException) -> str:
+    if isinstance(error, BaseExceptionGroup):
+        return first_cause(error.exceptions[0])
+    return str(error) or type(error).__name__
+
+
+def main() -> int:
+    args, results, failures = parse(), page.Results(), 0
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # for a thousand sockets and streams
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # stop the servers
+    if not args.redraw and (load := os.getloadavg()[0]) > 1:
+        print(f"The load average is {load:.1f}: other work will blur the figures.\n")
+    for name in () if args.redraw else args.cases or CASES:
+        started = time.monotonic()
+        try:
+            results.cases[name] = result = asyncio.run(run_case(name, args))
+        except* (Failed, RoomlogError, TimeoutError) as error:
+            failures += 1
+            print(f"{name} failed: {first_cause(error)}\n", file=sys.stderr)
+        else:
+            results.measured[name] = time.strftime("%Y-%m-%d")
+            took = time.monotonic() - started
+            print(f"{name} ({took:.0f} s)\n{page.case_table(result)}\n", flush=True)
+    if targets := [target for result in results.cases.values() for target in result.targets]:
+        print(page.targets_table(targets), end="\n\n")
+    if args.json:
+        write_json(args.json, results)
+    if not (args.quick or args.no_peers or args.no_save or args.profile):
+        save(results)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

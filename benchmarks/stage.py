@@ -1,0 +1,154 @@
+"""The servers and folders of one run. Each server listens on loopback and starts when needed."""
+
+import cProfile
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from itertools import count
+from pathlib import Path
+from typing import TypeVar
+
+from roomlog.bus.local_nats import HOST, NatsServer, free_ports
+
+T = TypeVar("T")
+ROOT = Path(__file__).resolve().parent.parent
+ROOMLOG = str(Path(sys.executable).with_name("roomlog"))
+_MEMORY = Path("/dev/shm")
+_START_SECONDS = 60
+
+
+class Failed(Exception):
+    """A case could not run, or did not do the work that it timed."""
+
+
+def check(condition: object, problem: str) -> None:
+    if not condition:
+        raise Failed(problem)
+
+
+class Stage(ExitStack):
+    """One case's surroundings: what an earlier case stored or left running cannot slow it."""
+
+    def __init__(self, *, quick: bool, peers: bool, profile: cProfile.Profile | None) -> None:
+        super().__init__()
+        self.quick = quick
+        self.peers = peers
+        self.profile = profile
+        self._numbers = count(1)
+
+    def size(self, full: T, quick: T) -> T:
+        return quick if self.quick else full
+
+    @cached_property
+    def memory(self) -> Path:
+        return self._folder(memory_folder())
+
+    @cached_property
+    def disk(self) -> Path:
+        return self._folder(disk_folder())
+
+    def _folder(self, parent: Path) -> Path:
+        parent.mkdir(exist_ok=True)
+        return Path(self.enter_context(tempfile.TemporaryDirectory("", "roomlog-bench-", parent)))
+
+    @cached_property
+    def nats(self) -> NatsServer:
+        return self.enter_context(NatsServer(self.memory / "nats"))
+
+    @property
+    def nats_pid(self) -> int:
+        assert self.nats.process is not None
+        return self.nats.process.pid
+
+    @cached_property
+    def etcd_port(self) -> int:
+        port, peer_port = free_ports(2)
+        clients, peers = f"http://{HOST}:{port}", f"http://{HOST}:{peer_port}"
+        self._serve(
+            "etcd",
+            port,
+            f"--data-dir={self.memory / 'etcd'}",
+            f"--listen-client-urls={clients}",
+            f"--advertise-client-urls={clients}",
+            f"--listen-peer-urls={peers}",
+            f"--initial-advertise-peer-urls={peers}",
+            f"--initial-cluster=default={peers}",
+        )
+        return port
+
+    @cached_property
+    def redis_port(self) -> int:
+        [port] = free_ports(1)
+        options = ("--bind", HOST, "--port", str(port), "--dir", str(self.memory), "--save", "")
+        self._serve("redis-server", port, *options)
+        return port
+
+    def gateway(self) -> tuple[str, int]:
+        """A new `roomlog serve` in front of NATS: its address and its process id."""
+        [port] = free_ports(1)
+        options = ("serve", "--url", self.nats.url, "--port", str(port))
+        return f"{HOST}:{port}", self._serve(ROOMLOG, port, *options)
+
+    def _serve(self, program: str, port: int, *options: str) -> int:
+        output = self.memory / f"server-{next(self._numbers)}.log"
+        with output.open("wb") as sink:
+            process = subprocess.Popen(
+                [find(program), *options], stdout=sink, stderr=sink, env=plain_environment()
+            )
+        self.callback(process.wait)
+        self.callback(process.kill)
+        deadline = time.monotonic() + _START_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            with socket.socket() as probe:
+                if not probe.connect_ex((HOST, port)):
+                    return process.pid
+            time.sleep(0.02)
+        said = output.read_text(errors="replace").strip().splitlines() or ["it said nothing"]
+        raise Failed(f"{program} did not start: {said[-1]}")
+
+    @contextmanager
+    def profiling(self, contender: str) -> Iterator[None]:
+        if self.profile is not None and contender.startswith("roomlog"):
+            with self.profile:
+                yield
+        else:
+            yield
+
+
+def memory_folder() -> Path:
+    return _MEMORY if _MEMORY.is_dir() else Path(tempfile.gettempdir())
+
+
+def disk_folder() -> Path:
+    return ROOT / ".cache"
+
+
+def find(program: str) -> str:
+    folders = [os.environ.get("PATH", ""), "/usr/sbin", str(ROOT / ".cache" / "bin")]
+    found = shutil.which(program, path=os.pathsep.join(folders))
+    if found is None:
+        raise Failed(f"{program} is not installed: run `make bench`, or pass --no-peers")
+    return found
+
+
+def plain_environment() -> dict[str, str]:
+    """Without the settings that would point a child at somebody's real log or cluster."""
+    theirs = ("ROOMLOG_", "ETCD_", "CLAUDE_", "GIT_")
+    return {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
+
+
+def cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def megabytes(pid: int, *, peak: bool = False) -> float:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:" if peak else "VmRSS:")[2].split()[0]) * 1024 / 1e6

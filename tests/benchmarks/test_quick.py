@@ -1,0 +1,20 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+
+
+def test_every_case_still_runs_and_finds_its_work_done(tmp_path):
+    written = tmp_path / "results.json"
+    command = [sys.executable, BENCHMARKS / "run.py", "--quick", "--no-peers", "--json", written]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    cases = json.loads(written.read_text())["cases"]
+    assert list(cases) == [
+        *("lease", "disk", "handover", "tasks", "rules", "claims", "gateway", "hook"),
+        *("callers", "agents", "rooms"),
+    ]
+    assert all(case.get("figures") or case["curve"]["rows"] for case in cases.values())
+    assert "Wrote" not in done.stdout  # a quick run leaves the page alone
