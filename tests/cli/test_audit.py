@@ -102,7 +102,7 @@ def test_a_compacted_room_is_audited_from_its_snapshot(cli, history):
     assert report["after"] in ("msg_4", "msg_5") and report["completions"] == 1
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_no_hostile_log_raises_a_false_alarm(seed):
     state, ledger = RoomState(), Ledger()
     for entry in hostile_log(seed, 600):

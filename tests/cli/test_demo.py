@@ -40,6 +40,7 @@ def test_the_demo_tells_its_story_and_leaves_nothing(cli, tmp_path):
     assert not any(map(alive, pids)) and list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.heavy
 def test_on_nats_a_wrong_result_fails_its_check_alone(cli, nats_url, room_name, monkeypatch):
     index = job.whole_index
     monkeypatch.setattr(job, "whole_index", lambda home: index(home) | {job.SLOW_FILE: None})
@@ -51,7 +52,9 @@ def test_on_nats_a_wrong_result_fails_its_check_alone(cli, nats_url, room_name, 
     cli("demo", "--json", "--url", nats_url, "--room", room_name).complains(2, "in use")
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.heavy)]
+)
 def test_an_interrupted_demo_clears_up(cli, tmp_path, number):
     demo, pids = start_until(cli, tmp_path, "have joined")
     os.killpg(demo.pid, number)

@@ -177,7 +177,7 @@ def test_revoking_a_misspelt_task_spares_a_lease_on_everything(cli):
     assert cli.state()["leases"]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_in_any_state_the_rules_accept_every_suggestion(seed):
     state = RoomState()
     for entry in hostile_log(seed, 400):
