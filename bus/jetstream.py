@@ -28,6 +28,7 @@ _POLL_SECONDS = 0.05
 # A leader that was just elected may not have applied everything yet, and says it is missing.
 _CONFIRM_SECONDS = 3.0
 _FEW_ENTRIES = 8  # cheaper to fetch one by one than through a consumer
+_ASKED_AT_ONCE = 16
 _OUT_OF_SPACE = (10002, 10023, 10028, 10047)
 
 
@@ -130,11 +131,16 @@ class JetStreamLog(StoredLog):
         """Slow, but it needs only the stream's leader; a consumer needs the cluster's as well."""
         entries: list[Entry] = []
         size = 0
-        while len(entries) < min(count, checks.BATCH_ENTRIES) and size < checks.BATCH_BYTES:
-            if (entry := await self.stream.entry(start + len(entries))) is None:
-                break
-            entries.append(entry)
-            size += len(entry.body)
+        end = start + min(count, checks.BATCH_ENTRIES)
+        while (at := start + len(entries)) < end and size < checks.BATCH_BYTES:
+            asked = map(self.stream.entry, range(at, min(at + _ASKED_AT_ONCE, end)))
+            for entry in await asyncio.gather(*asked, return_exceptions=True):
+                if isinstance(entry, BaseException):
+                    raise entry
+                if entry is None:
+                    return entries
+                entries.append(entry)
+                size += len(entry.body)
         return entries
 
     async def follow(self, last_seen: Entry | None) -> AsyncGenerator[list[Entry], None]:
@@ -148,11 +154,14 @@ class JetStreamLog(StoredLog):
                 with _opening(self.stream, last_seen.position if last_seen else 1) as opening:
                     # A cluster that has lost a node takes appends long before it makes consumers.
                     while troubled and not opening.done():
-                        if batch := await self._fetch_singly(start, checks.BATCH_ENTRIES):
-                            await self._check(last_seen)
+                        # A little at a time: the consumer is far quicker, as soon as it is there.
+                        count = min(max(last + 1 - start, 1), 2 * _ASKED_AT_ONCE)
+                        if batch := await self._fetch_singly(start, count):
+                            last = (await self._check(last_seen))[1]
                             last_seen, start = batch[-1], batch[-1].position + 1
                             yield batch
-                        await asyncio.wait([opening], timeout=_POLL_SECONDS)
+                        else:
+                            await asyncio.wait([opening], timeout=_POLL_SECONDS)
                     cursor, anchor, behind = await opening, last_seen, False
                     while True:
                         batch = await cursor.take()
