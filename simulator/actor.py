@@ -98,18 +98,25 @@ class Actor:
         await self._travel()
 
     async def _write(self, name: str, value: Any, fence: Held | None, count: int | None) -> bool:
+        """A write that has gone out lands even if its caller is cancelled, and after a pause."""
+        answer: asyncio.Future[bool] = self._loop.create_future()
+        value = deepcopy(value)
+
+        def land() -> None:
+            accepted = fence is None or self.outside.admits(name, fence.token)
+            if accepted:
+                self.outside.values[name] = value
+            if fence is not None:
+                self.record.note("write", name, token=fence.token, accepted=accepted, value=count)
+            if not answer.done():
+                answer.set_result(accepted)
+
+        self._loop.call_later(self.rng.random() * _OUTSIDE_LATENCY_SECONDS, land)
         if self.on_write is not None:
             self.on_write()
-        await self._travel()
-        accepted = fence is None or self.outside.admits(name, fence.token)
-        if accepted:
-            self.outside.values[name] = deepcopy(value)
-        if fence is not None:
-            self.record.note("write", name, token=fence.token, accepted=accepted, value=count)
-        return accepted
+        return await answer
 
     async def _travel(self) -> None:
-        """Long enough for a pause to fall between a holder's last check and its write."""
         await asyncio.sleep(self.rng.random() * _OUTSIDE_LATENCY_SECONDS)
 
 

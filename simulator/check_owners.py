@@ -1,8 +1,10 @@
 """One live owner, no work before an ack, one coordinator an epoch, no stale write."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from roomlog.protocol.verdicts import Event
 from roomlog.simulator.ledger import SECOND, Ledger, Line, Violation, micros, segments
@@ -12,6 +14,7 @@ ONE_OWNER = "one live owner"
 NO_EARLY_WORK = "no work before an ack"
 ONE_COORDINATOR = "one coordinator an epoch"
 NO_STALE_WRITE = "no stale write"
+ON_TIME = "a lease ends on time"
 
 _Mark = tuple[object, ...]
 
@@ -70,6 +73,9 @@ class Grants:
         self._last_token = self._epoch = self._count = 0
         for line in ledger.lines:
             self._read(line)
+        for grant in self._live.values():
+            if grant.deadline <= (last := ledger.lines[-1]).clock:
+                self.found.append(last.violation(ON_TIME, f"left {grant} overdue", grant.token))
 
     def _read(self, line: Line) -> None:
         seat, shown = self._seat, self._live.get(line.fields.get("token", 0))
@@ -154,7 +160,7 @@ class Grants:
         self._seat = None if self._seat is grant else self._seat
         grant.ended, grant.revoked = line.position, event.type == "lease.revoked"
         if event.type == "lease.lapsed":
-            fair = grant.deadline <= line.clock
+            fair = self._ledger.lines[line.position - 2].clock < grant.deadline <= line.clock
         elif grant.revoked:
             fair = line.type in ("lease.revoke", "task.cancel")
         else:
@@ -162,15 +168,26 @@ class Grants:
         if not fair:
             left = (grant.deadline - line.clock) / SECOND
             what = f"ended {grant}, which had {left:.3f} s to run"
-            self.found.append(line.violation(ONE_OWNER, what, grant.token))
+            self.found.append(line.violation(ON_TIME, what, grant.token))
 
 
 def _holds(line: Line, grant: Grant | None) -> bool:
     return grant is not None and grant.holder == line.sender and line.clock < grant.deadline
 
 
-def check_work(deeds: Sequence[Deed], grants: dict[int, Grant]) -> Iterator[Violation]:
-    """Each deed under a token follows its grant, in one process, and ends before a rival's."""
+def check_work(
+    deeds: Sequence[Deed], grants: dict[int, Grant], stored_at: Sequence[float] = ()
+) -> Iterator[Violation]:
+    """Each deed under a token falls within its lease, in one process, and before a rival's."""
+    furthest = list(accumulate((deed.read for deed in deeds), max))
+
+    def ended_by(grant: Grant) -> float:
+        """Without `stored_at`, when anyone is first known to have read the lease's end."""
+        if stored_at:
+            return stored_at[grant.ended - 1]
+        index = bisect_left(furthest, grant.ended)
+        return deeds[index].at if index < len(deeds) else deeds[-1].at
+
     steps = [(deed.at, deed.value) for deed in deeds if deed.what == "clock" and deed.value > 0]
     owners: dict[int, str] = {}
     newest: dict[_Mark, tuple[Grant, Deed]] = {}
@@ -191,9 +208,12 @@ def check_work(deeds: Sequence[Deed], grants: dict[int, Grant]) -> Iterator[Viol
         if 0 < grant.ended <= deed.read:
             what = f"used {grant} after reading its end, msg_{grant.ended:x}"
             yield Violation(check, f"{who} {what}", deed.read, about)
+        elif grant.ended and not _excused(grant, ended_by(grant), deed, steps):
+            what = f"used {grant}, which had ended at msg_{grant.ended:x}"
+            yield Violation(check, f"{who} {what}", grant.ended, about)
         for probe in grant.probes:
             rival, began = newest.get(probe, (grant, deed))
-            if rival.number > grant.number and not _excused(grant, began, deed, steps):
+            if rival.number > grant.number and not _excused(grant, began.at, deed, steps):
                 what = f"used {grant}, though {began.process} had begun under {rival}"
                 yield Violation(check, f"{who} {what}", began.read, (*about, rival.token))
                 break
@@ -207,10 +227,10 @@ def _entitles(grant: Grant, deed: Deed) -> bool:
     return fits and grant.holder == deed.agent and not 0 < deed.read < grant.position
 
 
-def _excused(grant: Grant, began: Deed, deed: Deed, steps: list[tuple[float, float]]) -> bool:
+def _excused(grant: Grant, over_at: float, deed: Deed, steps: list[tuple[float, float]]) -> bool:
     """No holder can foresee a revocation, or the log's clock jumping: there only fences help."""
-    length, overlap = grant.length / SECOND, deed.at - began.at
-    jumped = sum(seconds for at, seconds in steps if deed.at - length <= at <= began.at)
+    length, overlap = grant.length / SECOND, deed.at - over_at
+    jumped = sum(seconds for at, seconds in steps if deed.at - length <= at <= over_at)
     return overlap <= (length if grant.revoked else min(length, jumped))
 
 

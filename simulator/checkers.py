@@ -3,7 +3,7 @@
 violations = check(read_record(open("deeds.jsonl", "rb")), entries, finished=True)
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -40,11 +40,14 @@ def ledger_for(deeds: list[Deed], entries: Iterable[Entry]) -> Ledger:
     return Ledger(entries, {deed.read for deed in deeds if deed.what == "state"})
 
 
-def audit(deeds: list[Deed], ledger: Ledger, *, finished: bool) -> list[Violation]:
+def audit(
+    deeds: list[Deed], ledger: Ledger, *, finished: bool, stored_at: Sequence[float] = ()
+) -> list[Violation]:
+    """`stored_at` has the time of each entry on the deeds' clock, if that is known."""
     grants = check_owners.Grants(ledger)
     found = [
         *grants.found,
-        *check_owners.check_work(deeds, grants.all),
+        *check_owners.check_work(deeds, grants.all, stored_at),
         *check_owners.check_writes(deeds, grants.all),
         *check_owners.check_orders(deeds, ledger),
         *TaskAudit(ledger, grants.all).check(deeds),

@@ -15,6 +15,7 @@ Kind = Literal[
     "drift",
     "partition",
     "deaf",
+    "lag",
     "lost_appends",
     "lost_replies",
     "duplicates",
@@ -31,7 +32,7 @@ ROOM_WIDE = frozenset({"outage", "clock_step", "compaction", "revocation", "rogu
 INSTANT = frozenset({"twin", "drift", "clock_step", "compaction", "revocation"})
 CHANCY = frozenset({"lost_appends", "lost_replies", "duplicates", "delays"})
 CUED = frozenset({"crash", "restart", "pause", "partition", "deaf"})
-LATE = frozenset({"duplicates", "delays"})
+LATE = frozenset({"duplicates", "delays", "lag"})
 MEASURED = LATE | {"skew", "drift", "clock_step", "compaction"}
 # The others are somebody's doing, and code may rightly depend on nobody doing it.
 OF_THE_MACHINE = tuple(kind for kind in KINDS if kind not in ("compaction", "revocation", "rogue"))
@@ -46,9 +47,10 @@ _WORDS: dict[Kind, str] = {
     "drift": "{agent}'s clocks run {amount:+.1%} fast throughout",
     "partition": "{agent} is cut off from the log for {seconds}",
     "deaf": "{agent} can append but hears nothing for {seconds}",
+    "lag": "{agent} reads the log {amount:g} s late for {seconds}",
     "lost_appends": "{chance:.0%} of {agent}'s appends are lost for {seconds}",
     "lost_replies": "{chance:.0%} of {agent}'s appends go unanswered for {seconds}",
-    "duplicates": "{chance:.0%} of {agent}'s appends land again up to {amount:g} s later, for {seconds}",
+    "duplicates": "{chance:.0%} of {agent}'s appends repeat within {amount:g} s, for {seconds}",
     "delays": "{chance:.0%} of {agent}'s appends land up to {amount:g} s late, for {seconds}",
     "outage": "the log is down for {seconds}",
     "clock_step": "the log's clock steps by {amount:+g} s",
@@ -63,7 +65,7 @@ class Fault:
     """It starts `at` and lasts `seconds`. What `amount` measures depends on the kind.
 
     With a `cue`, it holds off until the agent next appends or writes outside, and ends no later.
-    A fault of the network with no `agent` hits them all.
+    With no `agent`, it hits whoever gives the cue, or else every agent.
     """
 
     kind: Kind
@@ -83,8 +85,11 @@ class Fault:
         words = _WORDS[self.kind]
         if self.seconds == inf:
             words = words.partition(", and ")[0] + " for good"
-        shown = {"agent": self.agent or "everyone", "seconds": f"{self.seconds:g} s"}
-        return words.format(**vars(self) | shown) + (f", at its {self.cue}" if self.cue else "")
+        shown = {
+            "agent": self.agent or ("the next agent" if self.cue else "everyone"),
+            "seconds": f"{self.seconds:g} s",
+        }
+        return words.format(**vars(self) | shown) + (f", as it {self.cue}s" if self.cue else "")
 
 
 def draw_faults(
@@ -96,7 +101,7 @@ def draw_faults(
 
 
 def _draw(rng: Random, kind: Kind, agent: str, seconds: float) -> Fault:
-    at = rng.uniform(0, 0.7 * seconds)
+    at = seconds * 0.8 * rng.random() ** 1.5
     left = seconds - at
     # Short ones find races and long ones outlast leases.
     lasts = 0.0 if kind in INSTANT else left * rng.random() ** rng.choice((0.3, 0.3, 2))
@@ -117,4 +122,6 @@ def _draw(rng: Random, kind: Kind, agent: str, seconds: float) -> Fault:
         agent = ""
     # Chance alone would seldom hit the moment between a request and its answer.
     cues: tuple[Cue | None, ...] = (None, "append", "write") if kind in CUED else (None,)
-    return Fault(kind, round(at, 3), round(lasts, 3), agent, amount, chance, rng.choice(cues))
+    if (cue := rng.choice(cues)) == "write":
+        agent = ""
+    return Fault(kind, round(at, 3), round(lasts, 3), agent, amount, chance, cue)

@@ -11,7 +11,7 @@ from roomlog.protocol import snapshot
 from roomlog.protocol.entry import message_id
 from roomlog.protocol.rules import judge
 from roomlog.protocol.state import RoomState
-from roomlog.simulator.faults import INSTANT, LATE, Cue, Fault
+from roomlog.simulator.faults import INSTANT, Cue, Fault
 from roomlog.simulator.network import Server, at_once
 from roomlog.simulator.plan import Plan
 from roomlog.simulator.processes import Life, Processes
@@ -40,11 +40,12 @@ class Injector:
     def _on_cue(self, life: Life, cue: Cue) -> None:
         now = self._loop.now / 1e6
         for fault in self._awaiting_cue:
-            if (fault.agent, fault.cue) == (life.role.name, cue):
+            if fault.cue == cue and fault.agent in ("", life.role.name):
                 self._awaiting_cue.remove(fault)
                 left = round(fault.at + fault.seconds - now, 3)
                 if left > 0 and now < self._plan.seconds:
-                    self._loop.call_outside(0, self._begin, replace(fault, seconds=left), life)
+                    aimed = replace(fault, seconds=left, agent=life.role.name)
+                    self._loop.call_outside(0, self._begin, aimed, life)
                 return
 
     def _begin(self, fault: Fault, life: Life | None = None) -> None:
@@ -102,11 +103,13 @@ class Injector:
             chance.get("lost_replies", 0),
         )
         log.duplicate, log.delay = chance.get("duplicates", 0), chance.get("delays", 0)
-        log.delay_seconds = min((f.amount for f in own.values() if f.kind in LATE), default=0)
+        amount = {kind: fault.amount for kind, fault in own.items()}
+        log.delay_seconds = min(amount.get("duplicates", inf), amount.get("delays", inf))
+        log.lag_seconds = amount.get("lag", 0)
         if self._awaiting_cue:
             log.on_send = partial(self._on_cue, life, "append")
             life.actor.on_write = partial(self._on_cue, life, "write")
-        life.process.skew = own["skew"].amount if "skew" in own else 0
+        life.process.skew = amount.get("skew", 0)
 
     def _fold_to(self, position: int) -> RoomState:
         for entry in self._server.entries[self._state.position : position]:

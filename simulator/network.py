@@ -84,6 +84,7 @@ class FaultyLog(Log):
     `cut` counts partitions, and `deaf` one-way ones, in which appends land and nothing comes back.
     `lose_sends`, `lose_replies`, `duplicate` and `delay` are chances for each append. A delayed
     append, or a second copy, lands up to `delay_seconds` late, even if its sender has crashed.
+    Entries reach its reader `lag_seconds` late.
     """
 
     def __init__(self, server: Server, rng: Random) -> None:
@@ -91,6 +92,7 @@ class FaultyLog(Log):
         self.cut = self.deaf = 0
         self.lose_sends = self.lose_replies = self.duplicate = self.delay = 0.0
         self.delay_seconds = 20.0
+        self.lag_seconds = 0.0
         self.on_send: Callable[[], None] | None = None  # called as each append goes out
         self._server = server
         self._loop = server.loop
@@ -182,6 +184,8 @@ class FaultyLog(Log):
                     raise LogUnreachable(f"the log of room {self.room!r} is closed")
                 batch = await anext(batches)
                 last_seen = batch[-1]
+                if self.lag_seconds:
+                    await asyncio.sleep(self.lag_seconds)
                 yield batch
 
     async def close(self) -> None:

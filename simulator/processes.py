@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from os.path import basename
 from random import Random
@@ -40,7 +41,7 @@ class Processes:
         self.starting = 0
         self.failed = False
         self.calm_at = plan.seconds + _RECOVERY_SECONDS
-        self.on_start = lambda life: None
+        self.on_start: Callable[[Life], None] = lambda life: None
         self._plan, self._server, self._loop = plan, server, server.loop
         self._started: Counter[str] = Counter()
         self._disks: dict[str, dict[str, Any]] = defaultdict(dict)

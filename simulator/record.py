@@ -114,7 +114,7 @@ class Recorder:
             self.note("state", value=state_digest(reader.state, reader.last))
 
     def _deed(self, what: What, subject: str, **fields: Any) -> Deed:
-        read = self.room._link.state.position if self.room else 0
+        read = self.room._link.state.position if self.room else 0  # before the clock is read
         return Deed(self._clock(), self.process, self.agent, what, read, subject, **fields)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from contextlib import suppress
 from random import Random
 from typing import Any
 
@@ -27,23 +28,41 @@ class Rogue:
 
     async def run(self, seconds: float) -> None:
         server, rng = self._server, self._rng
-        until = server.loop.time() + seconds
-        while server.loop.time() < until:
-            for entry in server.entries[self._state.position :]:
-                events = judge(self._state, entry).verdict.events
-                self._tokens += [event.token for event in events if event.token]
-            if server.entries and not server.down:  # the first entry is for an agent's settings
-                misdeed = rng.choice([rng.choice(_GARBAGE), *self._misdeeds()])
-                body = misdeed if isinstance(misdeed, bytes) else msgspec.json.encode(misdeed)
-                server.store(NAME, body)
-            await asyncio.sleep(rng.uniform(0.05, 0.6))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while True:
+                    self._catch_up()
+                    if server.entries and not server.down:  # an agent's settings come first
+                        self._misbehave()
+                    await asyncio.sleep(rng.uniform(0.02, 0.4))
+                    # It strikes right after others speak, and before they hear back.
+                    news = server.loop.create_future()
+                    server.contents.followers.append((news, 0))
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(rng.uniform(0.1, 2)):
+                            await news
+
+    def _catch_up(self) -> None:
+        for entry in self._server.entries[self._state.position :]:
+            events = judge(self._state, entry).verdict.events
+            self._tokens += [event.token for event in events if event.token]
+
+    def _misbehave(self) -> None:
+        misdeed = self._rng.choice([self._rng.choice(_GARBAGE), *self._misdeeds()])
+        body = misdeed if isinstance(misdeed, bytes) else msgspec.json.encode(misdeed)
+        self._server.store(NAME, body)
 
     def _misdeeds(self) -> Iterator[Fields]:
         state, choice = self._state, self._rng.choice
         token = choice(self._tokens[-4:])
         yield {"type": "lease.release", "token": token}
         yield {"type": "lease.renew", "tokens": self._tokens[-4:]}
-        yield {"type": "ping", "in_reply_to": message_id(state.position), "max_hops": 64}
+        yield {
+            "type": "ping",
+            "to": NAME,
+            "in_reply_to": message_id(state.position),
+            "max_hops": 64,
+        }
         for lease in state.leases.values():
             request = message_id(lease.request)
             yield {"type": "lease.release", "in_reply_to": request}

@@ -66,7 +66,8 @@ def _judge(run: Run, *, finished: bool) -> list[Violation]:
         ledger = checkers.ledger_for(run.deeds, run.entries)
     except Exception as error:
         return [Violation(checkers.NO_ERROR, f"the rules raised {describe_error(error)}")]
-    return checkers.audit(run.deeds, ledger, finished=finished)
+    stored_at = [at / 1e6 for at in run.stored_at]
+    return checkers.audit(run.deeds, ledger, finished=finished, stored_at=stored_at)
 
 
 @contextmanager

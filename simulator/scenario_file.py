@@ -167,7 +167,7 @@ class Fault(_Table):
         measured = kind in faults.MEASURED
         for key, taken, needed in (
             ("seconds", lasts, lasts and kind != "crash"),
-            ("agent", aimed, aimed and kind not in faults.CHANCY),
+            ("agent", aimed, aimed and kind not in faults.CHANCY and not self.cue),
             ("amount", measured, measured),
             ("chance", kind in faults.CHANCY, False),
             ("cue", kind in faults.CUED, False),
@@ -224,7 +224,8 @@ class Scenario(_Table):
         for index, tasks in enumerate(self.tasks):
             for name in tasks.depends_on:
                 if name not in known:
-                    yield f"tasks[{index}].depends_on: no earlier task is {name!r}{_hint(name, known)}"
+                    hint = _hint(name, known)
+                    yield f"tasks[{index}].depends_on: no earlier task is {name!r}{hint}"
             if taken := set(known) & {tasks.id, *tasks.ids}:
                 yield f"tasks[{index}].id: there is already a task called {min(taken)}"
             known += [tasks.id, *tasks.ids]

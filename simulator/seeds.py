@@ -1,32 +1,37 @@
 """Turns a seed into a plan: the room's size and settings, the workloads and the mix of faults."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from random import Random
 from string import ascii_lowercase
 
 from roomlog.simulator import workload_tasks, workloads
-from roomlog.simulator.faults import KINDS, draw_faults
+from roomlog.simulator.actor import Actor
+from roomlog.simulator.faults import KINDS, Kind, draw_faults
 from roomlog.simulator.plan import Plan, Program, Role
 from roomlog.simulator.workloads import Setting
 
 WORKLOADS = ("tasks", "leases", "leader", "decisions", "barriers", "records", "messages")
 MAX_AGENTS = len(ascii_lowercase)
 _WEIGHTS = (4, 3, 2, 1, 1, 1, 1)
+# Those that part a holder from its lease come up more often.
+_KINDS: tuple[Kind, ...] = (*KINDS, "pause", "pause", "pause", "partition", "crash", "lag")
+
+_Part = tuple[dict[str, list[Program]], Sequence[str], Callable[[Setting, Actor], Awaitable[None]]]
 
 
 def plan_for(seed: int, *, agents: int | None = None, only: Sequence[str] = ()) -> Plan:
     """`agents` and `only`, which names workloads, override what the seed would pick."""
     rng = Random(f"plan {seed}")
-    count = rng.randint(2, 5)
+    count = rng.choice((2, 3, 3, 4, 5))
     names = tuple(ascii_lowercase[: agents or count])
-    drawn = rng.choices(WORKLOADS, _WEIGHTS, k=rng.choice((1, 1, 2, 2, 3, 6)))
+    drawn = rng.choices(WORKLOADS, _WEIGHTS, k=rng.choice((1, 1, 1, 1, 2, 2, 3, 5)))
     chosen = [name for name in WORKLOADS if name in (only or drawn)]
-    seconds = rng.choice((20, 40, 70))
-    setting = Setting(names, rng.choice((3, 6, 6, 12, 30)), rng.choice((2, 4)))
+    seconds = rng.choice((15, 30, 30, 60))
+    setting = Setting(names, rng.choice((3, 4, 6, 10, 30)), rng.choice((2, 4)))
     # A few kinds at a time, so that one kind does not always mask another.
-    kinds = rng.sample(KINDS, rng.choice((1, 2, 3, 5, len(KINDS))))
+    kinds = rng.sample(_KINDS, rng.choice((1, 2, 3, 5, len(_KINDS))))
     faults = draw_faults(rng, kinds, rng.randint(1, 12), names, seconds)
     return Plan(
         seed,
@@ -34,7 +39,7 @@ def plan_for(seed: int, *, agents: int | None = None, only: Sequence[str] = ()) 
         _cast(rng, setting, chosen, seconds),
         faults,
         seconds,
-        heartbeat_seconds=rng.choice((2, 5, 5)),
+        heartbeat_seconds=rng.choice((1.5, 2, 5)),
         latency_seconds=rng.choice((0.001, 0.005, 0.03, 0.12)),
         snapshot_every=rng.choice((8, 32, 1024)),
     )
@@ -49,7 +54,7 @@ def _cast(rng: Random, setting: Setting, chosen: list[str], seconds: float) -> t
         return rng.sample(names, rng.randint(2, len(names)))
 
     orders = workload_tasks.draw_tasks(rng, setting, seconds)
-    parts = {
+    parts: dict[str, list[_Part]] = {
         "tasks": [
             (jobs, [rng.choice(names)], partial(workload_tasks.produce, orders)),
             (services, sorted({names[0], *some()}), workload_tasks.work),

@@ -89,7 +89,7 @@ async def _handle(setting: Setting, actor: Actor, task: Task) -> str:
     async def slow(step: str) -> str:
         result = quick(step)
         long = rng.random() < 0.1 and not actor.calm
-        await toil(actor, task, setting.lease_seconds if long else rng.random() * setting.pace)
+        await toil(actor, task, setting.marathon if long else rng.random() * setting.pace)
         if rng.random() < 0.08:
             raise OSError("the service is busy")
         return result

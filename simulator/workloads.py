@@ -31,6 +31,11 @@ class Setting:
     lease_seconds: float
     pace: float
 
+    @property
+    def marathon(self) -> float:
+        """How long the longest work takes: more than a lease, unless those are long."""
+        return min(2.5 * self.lease_seconds, 15)
+
 
 @contextmanager
 def riding_out(actor: Actor) -> Iterator[None]:
@@ -98,8 +103,8 @@ async def use_leases(setting: Setting, actor: Actor) -> None:
         async with _impatient(actor):
             with refusable("held"):
                 async with request as lease:
-                    long = rng.random() < 0.15 and not actor.calm
-                    await toil(actor, lease, setting.lease_seconds if long else setting.pace / 2)
+                    long = rng.random() < 0.3 and not actor.calm
+                    await toil(actor, lease, setting.marathon if long else setting.pace / 2)
                     for name in _FILES if lease.mode == "exclusive" else ():
                         if any(f"{name}/".startswith(f"{path}/") for path in lease.resources):
                             await actor.increment(name, fence=lease)
