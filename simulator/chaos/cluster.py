@@ -93,18 +93,19 @@ class ClusterSite(Site):
         }[whom]
         async with harm(victims, rng):
             yield " ".join(server.name for server in victims)
-        await self._caught_up()
-
-    async def _caught_up(self) -> None:
-        """The next fault must find three replicas, or it would be an outage and not say so."""
-        while True:
-            with suppress(LogUnreachable):
-                async with await JetStreamLog.open(self.url, ROOM, create=False) as log:
-                    info = await log.stream.info() or {}
-                peers = info.get("cluster", {}).get("replicas", ())
-                if sum(peer["current"] and not peer.get("offline") for peer in peers) == 2:
-                    return
+        # The next fault must find three replicas, or it would be an outage and not say so.
+        while not await self.has_every_replica():
             await asyncio.sleep(0.25)
+
+    async def has_every_replica(self) -> bool:
+        try:
+            async with await JetStreamLog.open(self.url, ROOM, create=False) as log:
+                info = await log.stream.info() or {}
+        except LogUnreachable:
+            return False
+        peers = info.get("cluster", {}).get("replicas", ())
+        current = [peer for peer in peers if peer["current"] and not peer.get("offline")]
+        return len(current) == len(self.servers) - 1
 
     @asynccontextmanager
     async def _killed(self, servers: list[NatsServer], rng: Random) -> AsyncIterator[None]:
