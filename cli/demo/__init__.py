@@ -15,6 +15,8 @@ def configure_demo(parser: argparse.ArgumentParser) -> None:
         "--url", help="nats://HOST:PORT or sqlite:///FILE (default: a temporary embedded log)"
     )
     parser.add_argument("--room", help="a room that does not exist yet (default: demo-RANDOM)")
+    parser.add_argument("--serve", action="store_true", help="show it in the dashboard too")
+    parser.add_argument("--port", type=int, help="the dashboard's port (default: a free one)")
     add_json_option(parser)
     parser.epilog = (
         "Six processes index a folder while one is killed, one is frozen and one is late.\n"
@@ -25,4 +27,6 @@ def configure_demo(parser: argparse.ArgumentParser) -> None:
 def run_demo(args: argparse.Namespace) -> Awaitable[int]:
     from roomlog.cli.demo.show import run_show
 
+    if args.port is not None and not (args.serve and 0 <= args.port <= 65535):
+        raise ValueError("--port takes a number from 0 to 65535, and goes with --serve")
     return run_show(args)

@@ -89,6 +89,17 @@ async def run_show(args: argparse.Namespace) -> int:
 async def _show(args: argparse.Namespace, home: Path) -> int:
     url = args.url or f"sqlite://{home / 'rooms.db'}"
     room = f"demo-{os.urandom(3).hex()}" if args.room is None else args.room
+    if not args.serve:
+        return await _present(args, url, room, home)
+    from roomlog.cli.demo.serve import with_dashboard
+
+    out = sys.stderr if args.json else sys.stdout
+    return await with_dashboard(
+        lambda: _present(args, url, room, home), url, room, args.port or 0, out
+    )
+
+
+async def _present(args: argparse.Namespace, url: str, room: str, home: Path) -> int:
     started = time.monotonic()
     if args.json:
         lines: list[Line] = []

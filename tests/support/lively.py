@@ -6,27 +6,28 @@ from roomlog.protocol.rules import judge
 from roomlog.protocol.times import SECOND
 from support.transcript import Transcript
 
-SECONDS = 52
+SECONDS = 49
 _PAGES = "install quickstart leases fences votes barriers gateway metrics storage upgrades faq cli"
 
 
 class Script(Transcript):
     """A transcript that keeps its entries, and starts `ago` seconds before now."""
 
-    def __init__(self, ago=0, **settings):
-        self.entries = []
+    def __init__(self, ago=0, opener="opener", **settings):
+        self.entries, self._opener = [], opener
         self._start = time.time_ns() // 1000 - ago * SECOND
         super().__init__(**settings)
 
     def post(self, sender, type, **fields):
-        self.ts = max(self.ts, self._start) if self.entries else self._start
+        if not self.entries:
+            self.ts, sender = self._start, self._opener
         self.entries.append(entry := self.entry(sender, type, **fields))
         return judge(self.room, entry).verdict
 
 
 def lively_room():
     """Its entries. Each agent is a generator that yields how long it waits before going on."""
-    room = Script(SECONDS, heartbeat_seconds=3)
+    room = Script(SECONDS, "lead-a", heartbeat_seconds=3)
     post = room.post
 
     def hold(agent, token, seconds):
@@ -36,11 +37,13 @@ def lively_room():
             post(agent, "lease.renew", token=token)
 
     def work(agent, seconds, **claim):
-        token = post(agent, "task.claim", lease_seconds=claim.pop("lease", 20), **claim).token
-        post(agent, "task.step", token=token, step="draft", status="succeeded")
-        yield from hold(agent, token, seconds / 2)
+        grant = post(agent, "task.claim", lease_seconds=claim.pop("lease", 12), **claim)
+        token = grant.token
+        yield from hold(agent, token, min(4, seconds / 2))
+        if "draft" not in (grant.steps or {}):
+            post(agent, "task.step", token=token, step="draft", status="succeeded")
         post(agent, "task.step", token=token, step="check", status="started")
-        yield from hold(agent, token, seconds / 2)
+        yield from hold(agent, token, seconds - min(4, seconds / 2))
         return token
 
     def finish(agent, token):
@@ -55,9 +58,9 @@ def lively_room():
     def sleeper(agent):
         yield from writer(agent, 8)
         token = yield from work(agent, 5, lease=7)
-        yield 13
+        yield 10
         post(agent, "task.complete", token=token, result={"words": 610})
-        yield 2
+        yield 5
         token = yield from work(agent, 5, task_id="send-newsletter")
         post(agent, "task.fail", token=token, park=True, error="was the mail sent?")
         yield from writer(agent, 9, 60)
@@ -76,7 +79,7 @@ def lively_room():
     def coder(agent, delay, *turns):
         yield delay
         for path, note, seconds in turns:
-            wanted = {"resources": [path], "note": note, "lease_seconds": 40, "wait_seconds": 300}
+            wanted = {"resources": [path], "note": note, "lease_seconds": 9, "wait_seconds": 300}
             request = post(agent, "lease.acquire", **wanted).id
             while not (token := post(agent, "lease.renew", in_reply_to=request).token):
                 yield 2
@@ -98,7 +101,7 @@ def lively_room():
                 required_steps=["draft", "check"],
             )
         post("lead-a", "task.announce", task_id="publish", depends_on=["docs/index", "changelog"])
-        yield 40
+        yield 38
         roster = [*writers, "coder-auth", "coder-api"]
         post(
             "lead-b", "barrier.open", phase="drafts-ready", roster=roster, expires_at=room.later(95)

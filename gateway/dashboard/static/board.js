@@ -102,7 +102,7 @@ export function taskDetails(view, id) {
         `by ${task.producer}, ${duration(task.age_seconds)} ago, in `,
         button(task.announcement, () => view.go(task.order), { class: "link" }),
       ]),
-      fact("Attempts", `${task.attempts} of ${task.max_attempts}`),
+      fact("Attempts used", `${task.attempts} of ${task.max_attempts}`),
       fact("Needs", task.capabilities.join(", ")),
       fact("Resources", task.resources.join(", ")),
       fact("Depends on", task.depends_on.length > 0 && task.depends_on.map((each) => [link(each), " "])),

@@ -14,7 +14,11 @@ const ALARMS = new Set([
   "barrier.escalated",
   "barrier.aborted",
 ]);
-const FIELDS = ["step", "status", "resources", "key", "choice", "outcome", "error", "reason"];
+const UNTOLD = new Set([
+  ...["id", "from", "ts", "verdict", "type", "to", "task_id", "proposal_id", "phase", "in_reply_to"],
+  ...["idempotency_key", "expires_at", "session", "room_id", "ack", "mode", "commit", "fallback"],
+  ...["capabilities", "required_steps", "limits", "tokens"],
+]);
 
 /** The little that is kept of each message. Its payload is fetched again when it is wanted. */
 export function describe(message) {
@@ -40,13 +44,17 @@ export function describe(message) {
 }
 
 function about(message) {
-  const subject = message.task_id ?? message.verdict.task_id ?? message.proposal_id ?? message.phase;
-  const parts = [subject, ...FIELDS.map((name) => message[name])];
-  if (message.verdict.elected) parts.push(`elected, epoch ${message.verdict.epoch}`);
+  const { verdict } = message;
+  const subject = message.task_id ?? verdict.task_id ?? message.proposal_id ?? message.phase;
+  const own = Object.keys(message).filter((name) => !UNTOLD.has(name));
+  const parts = [subject, ...own.slice(0, 8).map((name) => message[name])];
+  if (verdict.elected) parts.push(`elected, epoch ${verdict.epoch}`);
   if (message.to != null) parts.push(`to ${words(message.to)}`);
-  if (subject == null) parts.push(message.payload);
-  return brief(parts.map(words).filter(Boolean).join(" · "), 160);
+  return brief(parts.filter(isTelling).map(words).filter(Boolean).join(" · "), 160);
 }
+
+// A number or a flag means nothing without its name.
+const isTelling = (value) => typeof value === "string" || typeof value === "object";
 
 function words(value) {
   return Array.isArray(value) ? value.slice(0, 8).map((each) => brief(each)).join(", ") : brief(value);

@@ -37,9 +37,13 @@ export function members(view) {
   );
 }
 
-// Only for placing a waiter under a holder on the page. The room decides who is served.
-const covers = (outer, inner) => outer === "." || `${inner}/`.startsWith(`${outer}/`);
-const near = (a, b) => a.resources.some((x) => b.resources.some((y) => covers(x, y) || covers(y, x)));
+// Which paths overlap is the room's business. A waiter is shown under a lease that has one of the
+// very paths that it wants, or that its verdict named as being in its way.
+function waitsFor(view, lease) {
+  const paths = new Set(lease.resources);
+  return (place) =>
+    [...place.resources, ...view.trail.inTheWayOf(place.request)].some((path) => paths.has(path));
+}
 
 export function leases(view) {
   const { state } = view.snapshot;
@@ -58,7 +62,7 @@ export function leases(view) {
     );
 
   function row(lease) {
-    const behind = queue.filter((place) => !placed.has(place) && near(lease, place));
+    const behind = queue.filter((place) => !placed.has(place)).filter(waitsFor(view, lease));
     for (const place of behind) placed.add(place);
     const names = brief(lease.resources.join(", "), 400);
     return h(

@@ -65,7 +65,7 @@ function axis(entries, scale, labels) {
     if (entry.gap > QUIET_SECONDS) {
       marks.push(h("span.quiet", { key: `quiet ${entry.position}`, style }, `${duration(entry.gap)} quiet`));
     }
-    if (lastSlot !== null && slot !== lastSlot && share - lastShare > 55 / labels) {
+    if (lastSlot !== null && slot !== lastSlot && share - lastShare > 55 / labels && share < 100 - 40 / labels) {
       marks.push(h("span.tick", { key: entry.position, style }, clock(entry.ms)));
       lastShare = share;
     }
@@ -90,7 +90,7 @@ function drawLane(view, { name, spans, said }, scale) {
       "div.track",
       h("svg", { key: "pulse", viewBox: "0 0 100 1", preserveAspectRatio: "none" }, h("path", { d: pulse.join("") })),
       bars.map((span) => bar(span, scale)),
-      marks.map((entry) => mark(entry, scale)),
+      marks.map((entry) => mark(entry, scale, marks.length < 20 && isClear(entry, bars, marks, scale))),
     ),
   );
 }
@@ -103,7 +103,7 @@ function bar(span, scale) {
   const { start, end, ending } = span;
   const from = start ? Math.max(0, scale.share(start.x)) : 0;
   const to = end ? Math.min(100, scale.share(end.x)) : 100;
-  const loud = LOUD_ENDINGS.has(ending) && to < 100.01 && scale.share(end.x) <= 100;
+  const loud = LOUD_ENDINGS.has(ending) && scale.share(end.x) < 100.01;
   const length = start && end ? ` for ${duration((end.ms - start.ms) / 1000)}` : "";
   const verb = span.waiting ? (end ? "waited for" : "waits for") : end ? "held" : "holds";
   return h(
@@ -115,15 +115,23 @@ function bar(span, scale) {
       style: { left: `${from}%`, width: `${to - from}%`, "--row": span.row },
     },
     to - from > 2.5 && h("span", span.label),
-    loud && h("b", { key: "end", "data-position": end.position }, to - from > 9 ? ending : ""),
+    loud && h("b", { key: "end", "data-position": end.position }, to - from > 7 ? ending : ""),
   );
 }
 
-function mark(entry, scale) {
+/** Whether a word fits to the right of this mark. */
+function isClear(entry, bars, marks, scale) {
+  const ahead = (x) => scale.share(x) - scale.share(entry.x);
+  const under = (span) =>
+    span.row === 0 && (!span.start || ahead(span.start.x) < 4.5) && (!span.end || ahead(span.end.x) > 0.5);
+  return !bars.some(under) && !marks.some(({ x }) => ahead(x) > 0 && ahead(x) < 4.5);
+}
+
+function mark(entry, scale, clear) {
   const share = scale.share(entry.x);
   return h("i.mark", {
     key: entry.position,
-    class: entry.fenced ? "fenced" : "refused",
+    class: entry.fenced ? `fenced ${clear ? "labelled" : ""}` : "refused",
     title: `${idOf(entry.position)}: ${entry.type} from ${entry.from} was refused (${entry.refusal})`,
     "data-position": entry.position,
     style: { left: `${share}%` },

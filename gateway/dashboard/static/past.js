@@ -35,9 +35,12 @@ export class Past {
         await this.#load(this.position);
       } catch (error) {
         if (!(error instanceof Problem)) reportError(error);
-        if (error.code === "trimmed") this.#watch.first = positionOf(error.first);
-        if (this.position < this.#watch.first) this.position = this.#watch.first;
-        else if (error.code !== "trimmed") await this.#backOff(error);
+        if (error.code === "trimmed" && positionOf(error.first) > this.#watch.first) {
+          this.#watch.first = positionOf(error.first);
+        } else {
+          await this.#backOff(error);
+        }
+        this.position = Math.max(this.position, this.#watch.first);
       }
       this.#changed();
     }

@@ -3,7 +3,7 @@
 import { awaitsVoteOf } from "./agreements.js";
 import { h } from "./dom.js";
 import { number, plural } from "./format.js";
-import { timeLeft } from "./parts.js";
+import { button, timeLeft } from "./parts.js";
 
 /** Counts of what will not move until a person acts, by noun. */
 export function needs({ state, columns }, me) {
@@ -26,6 +26,11 @@ export function summary(view) {
   const live = [...members.values()].filter((member) => member.live).length;
   const wanted = needs(view.snapshot, view.me);
   const note = (text) => h("span.sub.text", text);
+  const link = ([noun, count]) =>
+    button(plural(count, noun), () => document.getElementById(`${noun}s`).scrollIntoView(), {
+      key: noun,
+      class: "link",
+    });
   const share = (name) =>
     columns[name].length > 0 &&
     h("i", { key: name, class: name, title: `${columns[name].length} ${name}`, style: { "flex-grow": columns[name].length } });
@@ -45,7 +50,7 @@ export function summary(view) {
       "needs",
       "Needs a person",
       number(total(wanted)),
-      note(wanted.map(([noun, count]) => plural(count, noun)).join(", ") || "all clear"),
+      wanted.length ? h("span.text", wanted.map(link)) : note("all clear"),
       wanted.length ? "warn" : null,
     ),
   );

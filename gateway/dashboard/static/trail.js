@@ -10,7 +10,7 @@ const ROWS = 12;
 // its last work, and a burst is spread, so that each grant in it can be seen.
 const TRUE_SECONDS = 3;
 const LONGEST_GAP = 9;
-const LEAST_GAP = 0.1;
+const LEAST_GAP = 0.2;
 
 export function fold(seconds) {
   if (seconds <= TRUE_SECONDS) return Math.max(0, seconds);
@@ -43,6 +43,11 @@ export class Trail {
     return low;
   }
 
+  /** The paths of whatever made this request queue, if its verdict is in this stretch. */
+  inTheWayOf(request) {
+    return this.#byRequest.get(request)?.inTheWay ?? [];
+  }
+
   add(message) {
     const { verdict } = message;
     const entry = describe(message);
@@ -54,7 +59,7 @@ export class Trail {
     this.entries.push(entry);
     this.last = entry.position;
 
-    // Events come in no set order. A request can be granted and end in one entry only this way round.
+    // Events come in no set order. Ends go first, to free their rows, but never before their grant.
     const ends = events.filter((event) => event.type !== "lease.granted");
     const grants = events.filter((event) => event.type === "lease.granted");
     const granted = new Set(grants.map((event) => event.request));
@@ -65,7 +70,8 @@ export class Trail {
     const claimed = message.type === "task.claim" && verdict.ok && verdict.state === "claimed";
     if ((claimed || verdict.code === "queued") && !verdict.duplicate && !granted.has(message.id)) {
       const what = claimed ? { task_id: verdict.task_id } : { resources: message.resources };
-      this.#begin({ ...what, request: message.id, holder: message.from }, true, entry);
+      const span = this.#begin({ ...what, request: message.id, holder: message.from }, true, entry);
+      span.inTheWay = verdict.resources;
     }
     if (this.entries.length > KEPT) this.#forget();
   }

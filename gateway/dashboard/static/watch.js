@@ -108,7 +108,7 @@ export class Watch {
   async #keepFresh(signal) {
     let [cost, freshAt] = [0, performance.now()];
     while (!signal.aborted) {
-      await sleep(50);
+      await sleep(LEAST_REST_MS / 2);
       const behind = this.trail.last > this.snapshot?.position;
       const least = document.hidden ? HIDDEN_REST_MS : behind ? LEAST_REST_MS : QUIET_REST_MS;
       const rest = clamp(cost * RESTS_A_FETCH * (behind ? 1 : 10), least, behind ? 15_000 : 60_000);
