@@ -1,0 +1,231 @@
+"""The checkers can fail: each bug here is one edit to a function of the real code.
+
+A bug must trip its `check` in one of the first `seeds` seeds of its workload.
+"""
+
+import __future__
+
+import inspect
+import pkgutil
+import textwrap
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+
+from roomlog.simulator import reports
+from roomlog.simulator.runs import execute
+from roomlog.simulator.seeds import plan_for
+from roomlog.simulator.shrink import keeping
+
+OWNER = "one live owner"
+ON_TIME = "a lease ends on time"
+EARLY = "no work before an ack"
+STALE = "no stale write"
+EPOCH = "one coordinator an epoch"
+OUTCOME = "one outcome a proposal"
+LATE = "no late vote counted"
+BARRIER = "no barrier passed early"
+EVIDENCE = "evidence behind each completion"
+ONCE = "nothing happens twice"
+UPDATE = "no lost update"
+CHAINS = "reply chains end"
+AGREE = "all readers agree"
+FINISHES = "everything finishes"
+ERROR = "no unexpected error"
+
+
+class Bug(NamedTuple):
+    function: str
+    right: str
+    wrong: str
+    workload: str
+    check: str
+    seeds: int
+
+
+@contextmanager
+def planted(bug):
+    """Swaps the function's code, so that tables and imports that hold it see the bug too."""
+    function = pkgutil.resolve_name(f"roomlog.{bug.function}")
+    source = inspect.getsource(function)
+    assert bug.right in source, f"{bug.function} has changed: plant this bug in its new text"
+    edited = textwrap.dedent(source.replace(bug.right, bug.wrong))
+    scope = {}
+    flags = __future__.annotations.compiler_flag
+    exec(compile(edited, "<planted>", "exec", flags), function.__globals__, scope)
+    original, function.__code__ = function.__code__, scope[function.__name__].__code__
+    try:
+        yield
+    finally:
+        function.__code__ = original
+
+
+# fmt: off
+BUGS = {
+    # In the rules.
+    "a writer does not wait for readers": Bug(
+        "protocol.resources:blocker",
+        "room.held.conflicts(resources, mode)", "room.held.conflicts(resources, 'shared')",
+        "leases", OWNER, 50),
+    "the queue grants every waiter at once": Bug(
+        "protocol.resources:serve_queue",
+        "lease.shown_token, request) is None", "lease.shown_token, request) or True",
+        "leases", OWNER, 50),
+    "a renewal extends nothing": Bug(
+        "protocol.renewals:renew",
+        "else:\n            leases.extend(room, lease)", "else:\n            pass",
+        "leases", ON_TIME, 50),
+    "anyone may use a live token": Bug(
+        "protocol.rules:_judge_message",
+        "lease is None or lease.holder != sender", "lease is None",
+        "leases", STALE, 200),
+    "a token is just the time": Bug(
+        "protocol.leases:grant",
+        "max(room.last_token + 1, room.ts)", "room.ts",
+        "leases", STALE, 200),
+    "anyone may ack": Bug(
+        "protocol.tasks:ack",
+        "sender != task.producer and", "False and",
+        "tasks", EARLY, 500),
+    "a task does not wait for its dependencies": Bug(
+        "protocol.tasks:_enter_behind_dependencies",
+        '"blocked" if task.waiting_on else "open"', '"open"',
+        "tasks", EARLY, 50),
+    "a completion needs no evidence": Bug(
+        "protocol.attempts:complete",
+        "if task.required_steps and", "if False and",
+        "tasks", EVIDENCE, 50),
+    "a back-off never ends": Bug(
+        "protocol.attempts:fail",
+        "room.set_deadline(TASK_BACKOFF, task.id, room.clock + backoff)", "pass",
+        "tasks", FINISHES, 50),
+    "anyone may speak for the epoch": Bug(
+        "protocol.coordinator:refuse_stale",
+        "holder == sender and", "",
+        "leader", EPOCH, 200),
+    "an epoch is used again": Bug(
+        "protocol.coordinator:vacate",
+        "room.seat.request = None", "room.seat.request = None; room.seat.epoch -= 1",
+        "leader", EPOCH, 50),
+    "a late vote counts": Bug(
+        "protocol.decisions:vote",
+        "room.clock >= decision.deadline", "False",
+        "decisions", LATE, 50),
+    "a voter may vote again": Bug(
+        "protocol.decisions:vote",
+        "if sender in decision.votes", "if False",
+        "decisions", OUTCOME, 200),
+    "a quorum is one short": Bug(
+        "protocol.decisions:vote",
+        "count >= decision.quorum", "count + 1 >= decision.quorum",
+        "decisions", OUTCOME, 50),
+    "a barrier releases one short": Bug(
+        "protocol.barriers:check_in",
+        "len(barrier.arrived) ==", "len(barrier.arrived) + 1 ==",
+        "barriers", BARRIER, 50),
+    "a barrier can be released before its deadline": Bug(
+        "protocol.barriers:resolve",
+        'barrier.state == "open" and', "False and",
+        "barriers", BARRIER, 200),
+    "the last write wins": Bug(
+        "protocol.records:put",
+        "message.version != version", "False",
+        "records", UPDATE, 50),
+    "a reply spends no hop": Bug(
+        "protocol.hops:left_for",
+        "room.hops[parent] - 1", "room.hops[parent]",
+        "messages", CHAINS, 50),
+    "keys are forgotten at once": Bug(
+        "protocol.rules:_judge_message",
+        "clock < use.until", "False",
+        "messages", ONCE, 200),
+    "a snapshot loses the keys": Bug(
+        "protocol.snapshot:load",
+        "room.keys.keep(use, room.clock)", "pass",
+        "leases", AGREE, 200),
+    # In the harness.
+    "a worker does not wait for its ack": Bug(
+        "agents.keeper:Keeper.settled",
+        "holding.usable or holding.ended", "holding.request or holding.ended",
+        "tasks", EARLY, 50),
+    "a lease is timed from the answer, not the request": Bug(
+        "agents.keeper:Keeper._bind",
+        "verdict.id, sent_at", "verdict.id, self._loop.time()",
+        "leases", OWNER, 500),
+    "a holder outstays its lease": Bug(
+        "agents.keeper:Keeper._refresh",
+        "(1 - MARGIN)", "(2 - MARGIN)",
+        "leases", OWNER, 200),
+    "a holder overlooks a revocation": Bug(
+        "agents.keeper:Keeper._on_event",
+        "self._lose(holding, holding.loss(why))", "pass",
+        "leases", OWNER, 200),
+    "a lost lease does not interrupt its block": Bug(
+        "agents.held:Interrupt._fire",
+        "self._task.cancel()", "self._fired = False",
+        "leases", ERROR, 200),
+    "an effect runs before its start is logged": Bug(
+        "agents.attempt:Task._resolve",
+        'await self._log(name, "started")', "pass",
+        "tasks", EVIDENCE, 50),
+    "a successor runs a finished step again": Bug(
+        "agents.attempt:Task._resolve",
+        "return earlier.result", "return await self._run(name, effect)",
+        "tasks", ONCE, 50),
+    "a refused directive is delivered": Bug(
+        "agents.inbox:Inbox._type_if_wanted",
+        "not verdict.ok or", "",
+        "leader", EPOCH, 200),
+    "a duplicate is delivered": Bug(
+        "agents.inbox:Inbox._type_if_wanted",
+        " or verdict.duplicate", "",
+        "messages", ONCE, 200),
+    "a lost message is not sent again": Bug(
+        "agents.outbox:Outbox._sweep",
+        "now >= request.resend_at", "False",
+        "tasks", FINISHES, 200),
+    "a lock is taken for a commit": Bug(
+        "agents.decisions:Decision.result",
+        '"open", "locked"', '"open"',
+        "decisions", OUTCOME, 50),
+    "an escalated barrier is passed": Bug(
+        "agents.barriers:Barrier.result",
+        'in ("open", "escalated")', '== "open"',
+        "barriers", BARRIER, 50),
+    # In a fence.
+    "a fence lets any token through": Bug(
+        "simulator.actor:Outside.admits",
+        "self.fences[name] == token", "True",
+        "leader", STALE, 200),
+}
+# fmt: on
+
+
+def first_catch(bug):
+    for seed in range(1, bug.seeds + 1):
+        run = execute(plan_for(seed, only=[bug.workload]))
+        if bug.check in {violation.check for violation in run.violations}:
+            return run
+    pytest.fail(f"{bug.check!r} did not fail in {bug.seeds} seeds")
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught(name):
+    with planted(BUGS[name]):
+        run = first_catch(BUGS[name])
+    assert execute(run.plan).violations == [], "that seed must pass without the bug"
+
+
+def test_a_failure_is_shrunk_to_faults_that_are_all_needed():
+    bug = BUGS["a fence lets any token through"]
+    with planted(bug):
+        run = first_catch(bug)
+        shrunk = reports.explain(run, "roomlog simulate")["shrunk"]
+        kept = [fault["number"] for fault in shrunk["faults"]]
+        assert kept and execute(keeping(run.plan, kept)).violations[0].check == STALE
+        for spare in kept:
+            assert not execute(keeping(run.plan, [n for n in kept if n != spare])).violations
+    assert f"--seed {run.plan.seed} --faults {','.join(map(str, kept))}" in shrunk["replay"]
+    story = "\n".join(shrunk["timeline"])
+    assert "FAULT" in story and "lease.granted" in story and "writes schedule under T" in story

@@ -1,0 +1,84 @@
+from dataclasses import replace
+
+import pytest
+
+from roomlog.simulator.classics import CLASSICS
+from roomlog.simulator.faults import KINDS, Fault
+from roomlog.simulator.ledger import Ledger
+from roomlog.simulator.runs import execute
+from roomlog.simulator.seeds import WORKLOADS, plan_for
+from roomlog.simulator.timeline import timeline
+
+SLICE = range(1, 101)
+
+
+def failures(seeds):
+    runs = (execute(plan_for(seed)) for seed in seeds)
+    return {run.plan.seed: str(run.violations[0]) for run in runs if run.violations}
+
+
+def test_a_slice_of_seeds_passes():
+    assert failures(SLICE) == {}
+
+
+@pytest.mark.heavy
+def test_more_seeds_pass():
+    assert failures(range(101, 801)) == {}
+
+
+def test_the_slice_has_every_fault_and_workload():
+    plans = [plan_for(seed) for seed in SLICE]
+    assert {fault.kind for plan in plans for fault in plan.faults} == set(KINDS)
+    assert all(any(name in plan.title for plan in plans) for name in WORKLOADS)
+    assert all(fault.over_at <= plan.seconds + 0.01 for plan in plans for fault in plan.faults)
+
+
+@pytest.mark.parametrize(
+    ("fault", "trace"),
+    [
+        (Fault("crash", 3, 5, "a"), "a#2 works"),
+        (Fault("restart", 3, 5, "a"), "a#2 works"),
+        (Fault("twin", 3, 0, "a"), "a#2 works"),
+        (Fault("pause", 0, 25, cue="write"), "is fenced out of schedule"),
+        (Fault("partition", 0, 25, cue="write"), "lease.lapsed"),
+        (Fault("deaf", 0, 25, cue="write"), "duplicate of"),
+        (Fault("lag", 0, 10, "a", amount=4), "duplicate of"),
+        (Fault("duplicates", 0, 10, amount=1), "duplicate of"),
+        (Fault("delays", 0, 10, amount=20), "EXPIRED"),
+        (Fault("lost_appends", 3, 15), "lease.lapsed"),
+        (Fault("outage", 3, 15), "lease.lapsed"),
+        (Fault("clock_step", 3, amount=3600), "lease.lapsed"),
+        (Fault("revocation", 3), "lease.revoked"),
+        (Fault("rogue", 3, 20), "0-rogue"),
+    ],
+    ids=lambda value: getattr(value, "kind", ""),
+)
+def test_a_fault_leaves_its_trace(fault, trace):
+    plan = replace(plan_for(1, agents=2, only=["leader"]), seconds=30, heartbeat_seconds=2)
+    plan = replace(plan, latency_seconds=0.005)
+    calm, hit = (execute(replace(plan, faults=faults)) for faults in ((), (fault,)))
+    assert calm.violations == hit.violations == []
+    assert trace in "\n".join(timeline(hit))
+    assert trace not in "\n".join(timeline(calm))
+
+
+def test_a_restart_after_a_compaction_starts_from_a_snapshot():
+    faults = (Fault("crash", 5, 5, "a"), Fault("compaction", 8, amount=1))
+    run = execute(replace(plan_for(1, agents=3, only=["tasks"]), faults=faults, snapshot_every=8))
+    states = [deed for deed in run.deeds if deed.what == "state" and deed.process == "a#2"]
+    assert run.violations == [] and len(states) == 2
+    assert states[0].value == Ledger(run.entries, {states[0].read}).digests[states[0].read]
+
+
+@pytest.mark.parametrize("name", CLASSICS)
+def test_naive_agents_do_damage_and_roomlogs_do_none(name):
+    for seed in (1, 2):
+        naive, careful = (execute(CLASSICS[name].plan(seed, naive=side)) for side in (True, False))
+        assert naive.violations == careful.violations == []
+        assert naive.damage > 0 == careful.damage
+        assert careful.outside.values or careful.outside.effects, "it must not win by doing nothing"
+
+
+@pytest.mark.parametrize("name", [name for name, classic in CLASSICS.items() if classic.faults])
+def test_naive_agents_are_sound_until_the_fault(name):
+    assert execute(replace(CLASSICS[name].plan(1, naive=True), faults=())).damage == 0
