@@ -37,7 +37,7 @@ def complete(room: RoomState, sender: str, message: TaskComplete) -> Verdict:
     task.result = message.result
     task_states.end_lease(room, task, "released", "completed")
     task_states.complete(room, task)
-    return room.apply(task_id=task.id, state=task.state)
+    return Verdict(room.entry_id, True, "applied", task_id=task.id, state=task.state)
 
 
 def fail(room: RoomState, sender: str, message: TaskFail) -> Verdict:

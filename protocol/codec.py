@@ -21,6 +21,8 @@ from roomlog.protocol.times import parse_time
 STAMPS = ("id", "from", "ts", "verdict")
 MAX_DIGITS = 300
 _CARRIED = ("payload", "result", "value")
+# The other types have no field that can nest.
+_CARRIERS = frozenset(kind for kind in TYPES.values() if {*kind.__struct_fields__} & {*_CARRIED})
 _TOO_DEEP = f"it nests deeper than {MAX_DEPTH} levels"
 _UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -59,9 +61,11 @@ def decode(body: bytes) -> Message:
         # Application messages, nulls, `1.0` and repeated keys all take the general road.
         message = _from_fields(decode_object(body))
     else:
-        if size > 2 * MAX_DEPTH:
+        if size > MAX_DIGITS or (size > 2 * MAX_DEPTH and type(message) in _CARRIERS):
             _check_bounds(body)
-    if (message.task_id, message.proposal_id, message.phase).count(None) < 2:
+    if (message.proposal_id is not None or message.phase is not None) and (
+        (message.task_id, message.proposal_id, message.phase).count(None) < 2
+    ):
         raise InvalidMessage("it has more than one of `task_id`, `proposal_id` and `phase`")
     if message.expires_at is not None:
         try:

@@ -30,8 +30,7 @@ def message_id(position: int) -> str:
 def position_of(text: str) -> int:
     """The position that a message id names; `msg_0` is the place before the first entry."""
     digits = text.removeprefix("msg_")
-    if digits != text and 0 < len(digits) <= 13 and not digits.strip("0123456789abcdef"):
-        position = int(digits, 16)
-        if message_id(position) == text:
-            return position
+    is_hex = 0 < len(digits) <= 13 and not digits.strip("0123456789abcdef")
+    if is_hex and digits != text and (digits[0] != "0" or digits == "0"):
+        return int(digits, 16)
     raise ValueError(f"{text!r} is not a message id such as msg_2a")

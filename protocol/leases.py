@@ -42,7 +42,7 @@ def remove(room: RoomState, lease: Lease, ending: Ending) -> None:
 
 def _report(room: RoomState, name: str, lease: Lease, seconds: float | None) -> None:
     epoch = room.seat.epoch if lease.kind == "seat" else None
-    request = message_id(lease.request)
+    request = room.entry_id if lease.request == room.position else message_id(lease.request)
     room.events.append(
         Event(
             name, lease.task_id, request, lease.holder, lease.token, seconds, lease.resources, epoch

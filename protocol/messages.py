@@ -320,6 +320,8 @@ class BarrierResolve(Reserved, tag="barrier.resolve", kw_only=True):
 
 
 def _normalised(resources: tuple[str, ...]) -> tuple[str, ...]:
+    if len(resources) == 1:
+        return (normalise_resource(resources[0]),)
     return tuple(dict.fromkeys(map(normalise_resource, resources)))
 
 

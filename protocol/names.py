@@ -1,6 +1,7 @@
 """What agents, rooms and resources may be called."""
 
 import re
+from functools import lru_cache
 
 AGENT_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 # No capitals: a room becomes a folder on the server, where case may be ignored.
@@ -31,6 +32,7 @@ def check_room_name(name: str) -> str:
     return name
 
 
+@lru_cache(maxsize=1024)
 def normalise_resource(name: str) -> str:
     """The one spelling of a resource path (rule R1)."""
     segments: list[str] = []

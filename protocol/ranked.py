@@ -23,20 +23,27 @@ class Ranked(Generic[K]):
         return iter(self._live.values())
 
     def put(self, key: K, rank: int, tie: int = 0) -> None:
-        moved = key in self._live
+        heap, old = self.heap, self._live.get(key)
         self._live[key] = item = (rank, tie, key)
-        heappush(self.heap, item)
-        if moved:
-            self._prune()
+        if old is None:
+            heappush(heap, item)
+        elif len(heap) == 1:
+            heap[0] = item
+        else:
+            heappush(heap, item)
+            self._prune(old)
 
     def discard(self, key: K) -> None:
-        if self._live.pop(key, None) is not None:
-            self._prune()
+        if (old := self._live.pop(key, None)) is not None:
+            self._prune(old)
 
-    def _prune(self) -> None:
+    def _prune(self, old: tuple[int, int, K]) -> None:
+        """An item that is out of date stays in the heap until it is first, or they are many."""
         heap, live = self.heap, self._live
+        if heap[0] is old:
+            heappop(heap)
+            while heap and live.get(heap[0][2]) is not heap[0]:
+                heappop(heap)
         if len(heap) > 2 * len(live) + 64:
             heap[:] = live.values()
             heapify(heap)
-        while heap and live.get(heap[0][2]) is not heap[0]:
-            heappop(heap)

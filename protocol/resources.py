@@ -29,7 +29,9 @@ def acquire(room: RoomState, sender: str, message: LeaseAcquire) -> Verdict:
     if in_the_way is None:
         leases.enter(room, lease)
         token = leases.grant(room, lease)
-        return room.apply(token=token, lease_seconds=as_seconds(length), resources=lease.resources)
+        verdict = Verdict(room.entry_id, True, "applied", token=token, resources=lease.resources)
+        verdict.lease_seconds = as_seconds(length)
+        return verdict
     lease.wait_until = room.clock + wait
     lease.shown_token = message.token
     leases.enter(room, lease)

@@ -96,6 +96,7 @@ class RoomState:
         self.forgetting.put((kind, subject), self.clock + self.settings.remember, self.position)
 
     def apply(self, **fields: Any) -> Verdict:
+        """The commonest rules make their `Verdict` themselves: passing keywords on is slow."""
         return Verdict(self.entry_id, True, "applied", **fields)
 
     def refuse(self, code: Code, detail: str, **fields: Any) -> Verdict:

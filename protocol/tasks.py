@@ -27,7 +27,7 @@ def announce(room: RoomState, sender: str, message: TaskAnnounce) -> Verdict:
         if canonical(task.payload) == canonical(message.payload):
             return room.apply(task_id=task.id, state=task.state)
         return _refuse(room, "already_exists", task, "was announced with another payload")
-    depends_on = tuple(dict.fromkeys(message.depends_on))
+    depends_on = message.depends_on and tuple(dict.fromkeys(message.depends_on))
     if depends_on and (unknown := tuple(name for name in depends_on if name not in room.tasks)):
         detail = f"it depends on {unknown[0]}, which the room does not know"
         return room.refuse("unknown_task", detail, missing=unknown)
@@ -52,7 +52,7 @@ def announce(room: RoomState, sender: str, message: TaskAnnounce) -> Verdict:
         _enter_behind_dependencies(room, task)
     else:
         task_states.enter(room, task, "open")
-    return room.apply(task_id=task.id, state=task.state)
+    return Verdict(room.entry_id, True, "applied", task_id=task.id, state=task.state)
 
 
 def next_task(room: RoomState, capabilities: Collection[str]) -> Task | None:
@@ -190,7 +190,10 @@ def _grant(room: RoomState, task: Task, lease: Lease) -> Verdict:
     task.history += (Attempt(token, lease.holder, room.clock),)
     room.task_of_token[token] = task
     task_states.move(room, task, "running")
-    return room.apply(
+    return Verdict(
+        room.entry_id,
+        True,
+        "applied",
         token=token,
         lease_seconds=as_seconds(lease.length),
         holder=lease.holder,
@@ -200,6 +203,6 @@ def _grant(room: RoomState, task: Task, lease: Lease) -> Verdict:
         attempt=task.attempts,
         payload=task.payload,
         required_steps=task.required_steps,
-        steps=dict(task.steps) or None,
+        steps=dict(task.steps) if task.steps else None,
         late_results=task.late_results,
     )
