@@ -211,9 +211,9 @@ class Keeper(Listener):
                     self._on_event(holding, event, judged)
         if (
             judged.entry.sender == self._agent
+            and verdict.id not in self.holdings
             and isinstance(message, _GRANTING)
             and message.session == self._session
-            and verdict.id not in self.holdings
             and judged.entry.position in self._reader.state.leases
         ):  # it answers a call that was given up
             self._outbox.tell({"type": "lease.release", "in_reply_to": verdict.id, "refund": True})

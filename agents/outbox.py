@@ -224,8 +224,10 @@ class Outbox(Listener):
         if verdict.code == "expired" and request.dated:
             self._expired(request)
             return
-        self.heard_at = max(self.heard_at, request.first_sent)
-        self.round_trip += (min(self._loop.time() - request.first_sent, 1) - self.round_trip) / 4
+        if request.first_sent > self.heard_at:
+            self.heard_at = request.first_sent
+        took = self._loop.time() - request.first_sent
+        self.round_trip += ((took if took < 1 else 1) - self.round_trip) / 4
         if request.on_verdict is not None:
             request.on_verdict(verdict, request.first_sent)
         elif not verdict.ok and request.dated and request.copies > 0 and verdict.code not in _FINAL:

@@ -46,15 +46,13 @@ class Speaker:
         link = self._link
         task_id = link.new_id("t-") if task_id is None else task_id
         fields: Fields = {"type": "task.announce", "task_id": task_id, "ack": ack}
-        parents = [depends_on] if isinstance(depends_on, str | TaskHandle) else depends_on
-        lists = {
-            "capabilities": as_list(capabilities),
-            "required_steps": as_list(required_steps),
-            "depends_on": [each.id if isinstance(each, TaskHandle) else each for each in parents],
-            "resources": resource_names(as_list(resources)),
-        }
-        fields.update(item for item in lists.items() if item[1])
-        fields.update(_given(payload=payload, in_reply_to=in_reply_to), max_attempts=max_attempts)
+        if (capabilities, required_steps, depends_on, resources) != ((), (), (), ()):
+            fields |= _needs(capabilities, required_steps, depends_on, resources)
+        if payload is not None:
+            fields["payload"] = payload
+        if in_reply_to is not None:
+            fields["in_reply_to"] = in_reply_to
+        fields["max_attempts"] = max_attempts
         if start_within_seconds is not None:
             seconds = check_seconds("start_within_seconds", start_within_seconds)
             fields["expires_at"] = link.time_in(seconds)
@@ -183,6 +181,22 @@ class Speaker:
 
     def _behind(self, fence: Held | None) -> Voice:
         return self._voice if fence is None else Voice(self._link, fence._holding)
+
+
+def _needs(
+    capabilities: Iterable[str],
+    required_steps: Iterable[str],
+    depends_on: Iterable[str | TaskHandle],
+    resources: Iterable[str],
+) -> Fields:
+    parents = [depends_on] if isinstance(depends_on, str | TaskHandle) else depends_on
+    lists = {
+        "capabilities": as_list(capabilities),
+        "required_steps": as_list(required_steps),
+        "depends_on": [each.id if isinstance(each, TaskHandle) else each for each in parents],
+        "resources": resource_names(as_list(resources)),
+    }
+    return {name: items for name, items in lists.items() if items}
 
 
 def _given(**fields: Any) -> Fields:

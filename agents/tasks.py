@@ -44,7 +44,7 @@ class TaskHandle:
         Raises `TaskFailed` if the task dies, expires or is cancelled. A parked task is waited for.
         """
         link = self._link
-        task = await self._find()
+        task = link.state.tasks.get(self.id) or await self._find()
         while task.state != "completed":
             if task.state in FAILED_STATES:
                 if (grace := self._grace(task)) <= 0:
@@ -56,7 +56,9 @@ class TaskHandle:
                 if task.state == "parked":
                     logger.warning("task %r waits for a person: %r", task.id, task.error)
                 await link.watcher.changed(self.id)
-            if task.state not in FINISHED_STATES or self.id in link.state.tasks:  # else forgotten
+            if (known := link.state.tasks.get(self.id)) is not None:
+                task = known
+            elif task.state not in FINISHED_STATES:  # else it has ended and been forgotten
                 task = await self._find()
         return copy_of(task.result, model)
 

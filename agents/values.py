@@ -11,6 +11,8 @@ import msgspec
 from roomlog.protocol.codec import InvalidMessage
 from roomlog.protocol.messages import MAX_SECONDS
 
+_NUMBERS = (int, float)
+
 
 def _dump_model(value: object) -> object:
     dump = getattr(value, "model_dump", None)
@@ -50,7 +52,7 @@ def returned_model(function: Callable[..., object]) -> Any:
 
 def check_seconds(name: str, value: float, *, zero: bool = False) -> float:
     """JSON has no NaN, and a null would mean "the default", so durations are checked here."""
-    number = isinstance(value, int | float) and not isinstance(value, bool)
+    number = isinstance(value, _NUMBERS) and not isinstance(value, bool)
     if not number or not (0 if zero else 0.001) <= value <= MAX_SECONDS:
         least = "0" if zero else "0.001"
         raise ValueError(f"{name} is {value!r}; it must be from {least} to {MAX_SECONDS} seconds")

@@ -137,11 +137,11 @@ class Pool(Listener):
         link, holding, started = self._link, Holding("a task"), False
         try:
             task_id = await self._claim(holding, task_id)
-            if task_id is not None and self._admit(link.state.tasks[task_id]):
+            if task_id is not None and self._admit(task := link.state.tasks[task_id]):
                 started = True
                 self._started += 1
                 self._running += 1
-                await self._attempt(Task(link, holding, link.state.tasks[task_id]), holding)
+                await self._attempt(Task(link, holding, task), holding)
         finally:
             # A worker that stops in mid-task costs it an attempt, as one that crashes does.
             link.keeper.end(holding, refund=not started)

@@ -70,7 +70,9 @@ class JetStreamLog(StoredLog):
 
     async def send(self, sender: str, body: bytes) -> None:
         checks.check_append(sender, body)
-        wire = await self._ready_wire()
+        wire = self.connection.current
+        if wire is None or wire.closed or wire.backed_up:
+            wire = await self._ready_wire()
         wire.publish(self._prefix + sender.encode(), body)
 
     async def append(self, sender: str, body: bytes) -> int:

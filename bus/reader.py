@@ -104,7 +104,8 @@ class Reader:
 
     def now(self) -> int:
         """An estimate of the room clock. It times ticks and displays, never a lease."""
-        return max(self.state.clock, self._offset + int(self._loop.time() * SECOND))
+        estimate = self._offset + int(self._loop.time() * SECOND)
+        return estimate if estimate > self.state.clock else self.state.clock
 
     def log_time(self) -> int:
         """An estimate of the `ts` that an entry would get now."""
@@ -112,10 +113,12 @@ class Reader:
 
     def calibrate(self, sent_at: float) -> None:
         """The entry just folded was sent at `sent_at`, on the loop's clock: its stamp is later."""
-        self._offset = min(self._offset, self.state.clock - int(sent_at * SECOND))
+        if (offset := self.state.clock - int(sent_at * SECOND)) < self._offset:
+            self._offset = offset
 
     def _saw(self, clock: int) -> None:
-        self._offset = max(self._offset, clock - int(self._loop.time() * SECOND))
+        if (offset := clock - int(self._loop.time() * SECOND)) > self._offset:
+            self._offset = offset
 
     async def _run(self) -> None:
         try:
