@@ -59,7 +59,7 @@ def _run(folder: Path, command: list[str], given: bytes = b"") -> int:
 
 
 async def run(stage: Stage) -> Result:
-    entries, rounds = stage.size((100_000, 100), (500, 1))
+    entries, rounds = stage.size((100_000, 60), (500, 1))
     folder, url = stage.memory / "project", f"sqlite:///{stage.memory}/rooms.db"
     folder.mkdir()
     check(_run(folder, ["git", "init"]) == 0, "git could not make a repository")
@@ -85,7 +85,7 @@ async def run(stage: Stage) -> Result:
     check(_edit(folder, url, "intruder", "held.py") == 2, "the hook let a second agent in")
     await audit.expect(url, "main", {"lease.granted": entries // 2 + 1 + 2 * (rounds + 1)})
     for figure in figures.values():
-        figure.per_second = figure.cpu_ms = None  # the work is a child's
+        figure.per_second = None
     targets = [
         Target(
             f"the edit hook, cold, {entries:,} entries: {what}",

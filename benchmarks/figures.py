@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import resource
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -66,6 +67,12 @@ def rate_ratio(one: Figure, other: Figure) -> float:
     return one.per_second / other.per_second
 
 
+def _cpu_seconds() -> float:
+    """Of this process, and of the commands that it has run to their end."""
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
 async def repeat(operation: Operation, times: int, callers: int = 1) -> list[float]:
     """How long each call took, with `callers` of them in flight."""
     took: list[float] = []
@@ -96,11 +103,11 @@ async def take_turns(
     gc.collect()
     for _ in range(rounds):
         for name, operation in contenders.items():
-            started, cpu_before = time.perf_counter(), time.process_time()
+            started, cpu_before = time.perf_counter(), _cpu_seconds()
             with stage.profiling(name):
                 took[name] += await repeat(operation, times, callers)
             rates[name].append(times / (time.perf_counter() - started))
-            cpu[name] += time.process_time() - cpu_before
+            cpu[name] += _cpu_seconds() - cpu_before
     return {
         name: Figure(
             name,

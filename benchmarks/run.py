@@ -6,14 +6,11 @@ Exits 1 if a case could not run or did not do its work. A missed target is only 
 
 import argparse
 import asyncio
-import cProfile
 import os
-import pstats
 import resource
 import signal
 import sys
 import time
-from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -29,6 +26,7 @@ import machine
 import msgspec
 import page
 from figures import Result
+from sampler import Sampler
 from stage import ROOT, Failed, Stage
 
 from roomlog.bus import RoomlogError
@@ -58,7 +56,7 @@ def parse() -> argparse.Namespace:
         "--quick": "small sizes: shows that the cases run, and little about speed",
         "--no-peers": "leave out etcd and Redis",
         "--no-save": "leave the page as it is",
-        "--profile": "show where roomlog's turns spend this process's time; slows them",
+        "--profile": "show where roomlog's turns spend this process's CPU time",
         "--redraw": "run nothing: write the page and chart from the saved results",
     }.items():
         parser.add_argument(option, action="store_true", help=meaning)
@@ -74,22 +72,15 @@ def parse() -> argparse.Namespace:
 
 
 async def run_case(name: str, args: argparse.Namespace) -> Result:
-    profile = cProfile.Profile() if args.profile else None
-    with Stage(quick=args.quick, peers=not args.no_peers, profile=profile) as stage:
+    sampler = Sampler() if args.profile else None
+    with Stage(quick=args.quick, peers=not args.no_peers, sampler=sampler) as stage:
+        if sampler is not None:
+            stage.callback(sampler.stop)
         async with asyncio.timeout(_CASE_SECONDS):
             result = await CASES[name](stage)
-    if profile is not None and profile.getstats():
-        print(profile_table(profile), end="\n\n")
+    if sampler is not None and sampler.functions:
+        print(page.table([f"{name}: roomlog's CPU time", "share"], sampler.rows()), end="\n\n")
     return result
-
-
-def profile_table(profile: cProfile.Profile) -> str:
-    """Own time by source file; what is built in, such as waiting on a socket, goes by its name."""
-    seconds: Counter[str] = Counter()
-    for (file, _, function), (_, _, own, *_) in pstats.Stats(profile).stats.items():
-        seconds[function if file == "~" else "/".join(Path(file).parts[-2:])] += own
-    rows = [[name, f"{own / seconds.total():.1%}"] for name, own in seconds.most_common(25)]
-    return page.table(["where", "share"], rows)
 
 
 def save(fresh: page.Results) -> None:

@@ -1,6 +1,5 @@
 """The servers and folders of one run. Each server listens on loopback and starts when needed."""
 
-import cProfile
 import os
 import shutil
 import socket
@@ -14,6 +13,8 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
+
+from sampler import Sampler
 
 from roomlog.bus.local_nats import HOST, NatsServer, free_ports
 
@@ -36,11 +37,11 @@ def check(condition: object, problem: str) -> None:
 class Stage(ExitStack):
     """One case's surroundings: what an earlier case stored or left running cannot slow it."""
 
-    def __init__(self, *, quick: bool, peers: bool, profile: cProfile.Profile | None) -> None:
+    def __init__(self, *, quick: bool, peers: bool, sampler: Sampler | None) -> None:
         super().__init__()
         self.quick = quick
         self.peers = peers
-        self.profile = profile
+        self.sampler = sampler
         self._numbers = count(1)
 
     def size(self, full: T, quick: T) -> T:
@@ -115,8 +116,8 @@ class Stage(ExitStack):
 
     @contextmanager
     def profiling(self, contender: str) -> Iterator[None]:
-        if self.profile is not None and contender.startswith("roomlog"):
-            with self.profile:
+        if self.sampler is not None and contender.startswith("roomlog"):
+            with self.sampler:
                 yield
         else:
             yield
@@ -139,8 +140,8 @@ def find(program: str) -> str:
 
 
 def plain_environment() -> dict[str, str]:
-    """Without the settings that would point a child at somebody's real log or cluster."""
-    theirs = ("ROOMLOG_", "ETCD_", "CLAUDE_", "GIT_")
+    """Without what would point a child at somebody's real log, or make it compile on each start."""
+    theirs = ("ROOMLOG_", "ETCD_", "CLAUDE_", "GIT_", "PYTHONDONTWRITEBYTECODE")
     return {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
 
 
