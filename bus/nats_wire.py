@@ -8,6 +8,7 @@ that any publisher can store in a stream. Its writer can swallow a cancellation.
 import asyncio
 import itertools
 import math
+import mmap
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ Handler = Callable[[bytes, bytes, bytes, bytes], None]
 
 _PING_AFTER_SECONDS = 2
 _DEAD_AFTER_SECONDS = 5
+_READ_BYTES = 256 * 1024
 
 
 class Reply(NamedTuple):
@@ -26,7 +28,7 @@ class Reply(NamedTuple):
     body: bytes
 
 
-class Wire(asyncio.Protocol):
+class Wire(asyncio.BufferedProtocol):
     """It never reconnects: once `closed`, everything that was subscribed or asked is over."""
 
     def __init__(self, server: str, client: Any) -> None:
@@ -38,6 +40,8 @@ class Wire(asyncio.Protocol):
         self.denied: dict[bytes, LogBroken] = {}  # by subject
         self._client = client  # its stream objects would close the socket if they were collected
         self._transport: asyncio.Transport = client._transport._io_writer.transport
+        # Left to itself, asyncio maps and unmaps this much for each read. Unused pages are free.
+        self._buffer = memoryview(mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE))
         self._transport.set_protocol(self)
         self._loop = asyncio.get_running_loop()
         self._unread = bytearray()
@@ -156,6 +160,12 @@ class Wire(asyncio.Protocol):
         request = self._requests.get(subject)
         if request and not request[1].done():
             request[1].set_result(Reply(headers, body))
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(bytes(self._buffer[:nbytes]))
 
     def data_received(self, data: bytes) -> None:
         self._silent_seconds = 0
