@@ -10,6 +10,8 @@ has chromedriver || missing="$missing chromium-driver"
 has curl || missing="$missing curl"
 has jq || missing="$missing jq"
 has node || missing="$missing nodejs"
+node --experimental-websocket -e WebSocket 2>/dev/null || node -e 'require("ws")' 2>/dev/null ||
+    missing="$missing node-ws"
 [ -n "$missing" ] || exit 0
 
 if ! has apt-get; then

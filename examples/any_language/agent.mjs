@@ -1,10 +1,13 @@
-// A full member of a room, on one WebSocket and with no package. It counts the words in tasks
+// A full member of a room, on one WebSocket and with no SDK. It counts the words in tasks
 // until the barrier "counted" opens, checks in there, and votes on the proposal "publish".
 //
 //   ROOMLOG_GATEWAY=http://127.0.0.1:8750 ROOMLOG_TOKEN=$(roomlog auth issue node-1) node agent.mjs
 //
-// Node 20 needs --experimental-websocket.
+// Node 22 has a WebSocket of its own. Before that, install the package `ws` (Debian's node-ws).
 import { randomUUID } from "node:crypto";
+import { createRequire } from "node:module";
+
+const WebSocket = globalThis.WebSocket ?? createRequire(import.meta.url)("ws");
 
 if (!process.env.ROOMLOG_GATEWAY || !process.env.ROOMLOG_TOKEN) {
   console.error("set ROOMLOG_GATEWAY and ROOMLOG_TOKEN: see `roomlog serve` and `roomlog auth`");
@@ -28,7 +31,8 @@ function connect() {
 
   function moveOn() {
     clearTimeout(silence);
-    socket = next.onmessage = next.onclose = next.onerror = null;
+    socket = null;
+    next.onmessage = next.onclose = next.onerror = () => {};
     next.close();
     gateways.push(gateways.shift());
     setTimeout(connect, 500);

@@ -19,11 +19,18 @@ from support.gateway import gateway_process, issue
 FOLDER = Path(__file__).parents[2] / "examples" / "any_language"
 COMMANDS = {
     "bash-1": ["bash", FOLDER / "worker.sh"],
-    "node-1": ["node", "--no-warnings", "--experimental-websocket", FOLDER / "agent.mjs"],
+    "node-1": ["node", FOLDER / "agent.mjs"],
     "lead": [sys.executable, FOLDER / "team.py"],
 }
 
 pytestmark = pytest.mark.heavy
+
+
+def node_options():
+    """Node 20 hides its WebSocket behind an option, which Node 18 refuses: that one uses `ws`."""
+    option = "--experimental-websocket"
+    refused = subprocess.run(["node", option, "-e", ""], capture_output=True).returncode
+    return "" if refused else f"--no-warnings {option}"
 
 
 async def completions(log, count):
@@ -48,6 +55,7 @@ async def test_three_languages_share_tasks_a_barrier_and_a_vote(
                 "ROOMLOG_ROOM": room_name,
                 "ROOMLOG_GATEWAY": ",".join(gateway.url for gateway in gateways),
                 "ROOMLOG_TOKEN": await issue(nats_url, agent, rooms=[room_name]),
+                "NODE_OPTIONS": node_options(),
                 "no_proxy": "127.0.0.1",
             }
             process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
