@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from roomlog.bus.connect import open_log
     from roomlog.bus.errors import (
+        Forbidden,
         HistoryChanged,
         LogBroken,
         LogUnreachable,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from roomlog.bus.urls import redact_url, resolve_url
 
 _MODULES = {
+    "Forbidden": "errors",
     "HistoryChanged": "errors",
     "Log": "log",
     "LogBroken": "errors",
@@ -36,6 +38,7 @@ _MODULES = {
 }
 
 __all__ = [
+    "Forbidden",
     "HistoryChanged",
     "Log",
     "LogBroken",

@@ -21,6 +21,10 @@ class HistoryChanged(LogBroken):
     """The log no longer holds what this reader saw: it was deleted, recreated or rolled back."""
 
 
+class Forbidden(LogBroken):
+    """A gateway's credential is not for that room or that message. Nothing was appended."""
+
+
 class Trimmed(RoomlogError):
     """The entries asked for were compacted away; `first` is the oldest position that is left."""
 

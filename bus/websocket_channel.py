@@ -15,6 +15,7 @@ from websockets.typing import Subprotocol
 
 from roomlog.bus import websocket_wire as wire
 from roomlog.bus.errors import (
+    Forbidden,
     HistoryChanged,
     LogBroken,
     LogUnreachable,
@@ -49,7 +50,9 @@ def error_of(problem: dict[str, Any], gateway: str) -> Exception:
             return OutcomeUnknown(f"the gateway at {gateway} got no answer from its log")
         case "bad_request" | "malformed" | "too_large":
             return ValueError(text)
-        case "unauthorized" | "forbidden" | "bad_host" | "bad_origin" | "log_broken":
+        case "forbidden":
+            return Forbidden(text)
+        case "unauthorized" | "bad_host" | "bad_origin" | "log_broken":
             return LogBroken(text)
         case _:
             return LogUnreachable(text)

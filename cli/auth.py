@@ -34,8 +34,8 @@ def configure_auth(parser: argparse.ArgumentParser) -> None:
         "--role",
         choices=ROLES,
         default="member",
-        help="an observer reads; a member also posts; an operator also cancels, retries, revokes "
-        "and resolves (default: member)",
+        help="an observer reads; a member also posts; an operator also retries, revokes, resolves "
+        "and cancels others' tasks (default: member)",
     )
     issue.add_argument("--seconds", type=float, help="how long it lasts (default: until revoked)")
     action("list", "show every credential, without its token")

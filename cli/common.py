@@ -131,9 +131,9 @@ def print_json_line(line: bytes) -> None:
 def exit_code_of(error: Exception) -> int | None:
     """None for an error that is a bug in roomlog, which deserves its traceback."""
     from roomlog.agents.errors import NotFound, Refused
-    from roomlog.bus.errors import LogUnreachable, NoSuchRoom, RoomlogError
+    from roomlog.bus.errors import Forbidden, LogUnreachable, NoSuchRoom, RoomlogError
 
-    if isinstance(error, Refused):
+    if isinstance(error, Refused | Forbidden):
         return REFUSED
     if isinstance(error, LogUnreachable):
         return UNREACHABLE

@@ -11,10 +11,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from roomlog.gateway import roles
 from roomlog.gateway.answers import json_response, json_text_response
 from roomlog.gateway.cursor import Cursor
-from roomlog.gateway.problems import Problem
+from roomlog.gateway.posting import Post, Poster, check_may_write, check_size
+from roomlog.gateway.problems import Problem, history_changed
 from roomlog.gateway.query import Query, bearer_token, message_position
 from roomlog.gateway.room import Room
 from roomlog.gateway.selection import EVERYTHING
@@ -40,8 +40,7 @@ register_url_convertor("roomlog_label", _Label())
 def routes(service: Service) -> list[Route]:
     def route(path: str, **handlers: Handler) -> Route:
         async def endpoint(request: Request) -> Response:
-            room = request.path_params.get("room")
-            async with service.visit(bearer_token(request), room) as visit:
+            async with service.visit(request, bearer_token(request)) as visit:
                 handler = handlers["GET" if request.method == "HEAD" else request.method]
                 return await handler(service, visit, request)
 
@@ -62,26 +61,23 @@ def routes(service: Service) -> list[Route]:
 
 async def _post_message(service: Service, visit: Visit, request: Request) -> Response:
     Query(request)
-    roles.check_may_write(visit.credential)
+    check_may_write(visit.credential)
+    limit = service.settings.max_body_bytes
     async with visit.interruptible():
-        body = await _read_body(request, service.settings.max_body_bytes)
-    roles.check_post(visit.credential, body)
+        post = Post(visit.credential, await _read_body(request, limit), limit)
     async with service.rooms.use(request.path_params["room"], create=True, catch_up=False) as room:
-        if room.position == 0:
-            roles.check_first(body)
-        visit.check()
-        verdict = await room.post(visit.credential.agent, body)
+        verdict = await Poster(visit, room).post(post)
     return json_response(verdict, 200 if verdict.duplicate else 201 if verdict.ok else 409)
 
 
 async def _read_body(request: Request, limit: int) -> bytes:
     body = bytearray()
     try:
-        roles.check_size(int(request.headers.get("content-length", 0)), limit)
+        check_size(int(request.headers.get("content-length", 0)), limit)
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                roles.check_size(len(body), limit)
+                check_size(len(body), limit)
     except (TimeoutError, ClientDisconnect):
         raise Problem("too_slow", f"the body did not arrive in {BODY_SECONDS:g} s") from None
     return bytes(body)
@@ -127,8 +123,10 @@ async def _get_messages(service: Service, visit: Visit, request: Request) -> Res
                 lines = await cursor.take_page(limit)
             return json_text_response(cursor.page(lines))
     except Problem as problem:
-        if problem.code != "no_such_room" or fingerprint:
+        if problem.code != "no_such_room":
             raise
+        if fingerprint and after:
+            raise history_changed(request.path_params["room"], after) from None
     # Nobody has to create a room before reading it.
     return json_response(
         {"messages": [], "next": message_id(after), "fingerprint": None, "more": False}

@@ -1,29 +1,21 @@
 """The routes, put together."""
 
 from functools import partial
-from importlib import import_module
-from importlib.util import find_spec
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import BaseRoute, Route, WebSocketRoute
+from starlette.routing import Route, WebSocketRoute
 from starlette.types import ASGIApp
 
 from roomlog.bus.errors import RoomlogError
-from roomlog.gateway import api, monitoring, openapi, relay, stream
+from roomlog.gateway import api, dashboard, monitoring, openapi, relay, stream
 from roomlog.gateway.answers import json_response, problem_response
 from roomlog.gateway.guard import Guard
 from roomlog.gateway.problems import Problem, problem_of
 from roomlog.gateway.service import Service
-
-
-def _dashboard_routes() -> list[BaseRoute]:
-    """The dashboard's `routes()` come last: behind the Host and Origin checks, with no token."""
-    name = "roomlog.gateway.dashboard"
-    return list(getattr(import_module(name), "routes", list)()) if find_spec(name) else []
 
 
 async def _describe(request: Request) -> Response:
@@ -51,7 +43,7 @@ def build(service: Service) -> ASGIApp:
             WebSocketRoute("/v1/rooms/{room}/log", partial(relay.serve, service)),
             Route("/openapi.json", _describe),
             *monitoring.routes(service),
-            *_dashboard_routes(),
+            *dashboard.routes(),
         ],
         exception_handlers={RoomlogError: explain, 404: explain, 405: explain},
     )
@@ -61,4 +53,4 @@ def build(service: Service) -> ASGIApp:
         app = CORSMiddleware(
             app, origins, ["GET", "POST"], ["Authorization"], expose_headers=["Retry-After"]
         )
-    return Guard(app, service.settings)
+    return Guard(app, service)

@@ -8,31 +8,38 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from roomlog.gateway.answers import problem_response
 from roomlog.gateway.problems import Problem
-from roomlog.gateway.settings import Settings
+from roomlog.gateway.service import Service
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+))(?::[0-9]{1,5})?")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        settings = service.settings
+        self._service = service
         self._app = app
         self._names = {"localhost", settings.host.lower(), *settings.allow_hosts}
         self._origins = settings.allow_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._service.lobby.heard(scope)
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "").lower(), headers.get("origin")
         if not self._answers_to(host):
             detail = "the gateway does not answer to that Host; `serve --allow-host` adds a name"
-            app: ASGIApp = problem_response(Problem("bad_host", detail))
+            app = self._refusal("bad_host", detail)
         elif origin not in (None, f"http://{host}", f"https://{host}", *self._origins):
             detail = (
                 "pages from that Origin may not call the gateway; `serve --allow-origin` adds one"
             )
-            app = problem_response(Problem("bad_origin", detail))
+            app = self._refusal("bad_origin", detail)
         else:
             app = self._app
         await app(scope, receive, send)
+
+    def _refusal(self, code: str, detail: str) -> ASGIApp:
+        self._service.metrics.problems.labels(code).inc()
+        return problem_response(Problem(code, detail))
 
     def _answers_to(self, host: str) -> bool:
         """DNS rebinding needs a name, so any address will do."""

@@ -11,6 +11,8 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from roomlog.bus.reader import Listener, Reader
+from roomlog.gateway.credentials import GATEWAY_AGENT
+from roomlog.gateway.lobby import Lobby
 from roomlog.gateway.room import Room
 from roomlog.gateway.visits import Visits
 from roomlog.protocol.messages import TaskStep
@@ -112,7 +114,9 @@ def _gauges(room: Room) -> _Values:
             if reason := unowned(task):
                 values["tasks_without_live_owner", reason] += 1
     for name, value in {
-        "live_members": sum(state.is_live(name, now) for name in state.members),
+        "live_members": sum(
+            state.is_live(name, now) for name in state.members.keys() - {GATEWAY_AGENT}
+        ),
         "queued_requests": sum(each.wait_until is not None for each in state.leases.values()),
         "escalated_barriers": sum(each.state == "escalated" for each in state.barriers.values()),
         "coordinator_epoch": state.seat.epoch,
@@ -147,7 +151,7 @@ class _Scrape(Collector):
 
 
 class Metrics:
-    def __init__(self, visits: Visits) -> None:
+    def __init__(self, visits: Visits, lobby: Lobby) -> None:
         self._registry = prometheus.CollectorRegistry()
         self._tallies: WeakKeyDictionary[Room, _Values] = WeakKeyDictionary()
         self.problems = prometheus.Counter(
@@ -161,6 +165,11 @@ class Metrics:
         prometheus.Gauge(
             "roomlog_gateway_connections", "Requests and WebSockets open", registry=self._registry
         ).set_function(lambda: len(visits.current))
+        prometheus.Gauge(
+            "roomlog_gateway_idle_connections",
+            "Connections with no signed-in request in progress",
+            registry=self._registry,
+        ).set_function(lambda: len(lobby))
         prometheus.ProcessCollector(registry=self._registry)
 
     def watch(self, room: Room) -> None:

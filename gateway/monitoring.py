@@ -34,6 +34,8 @@ def routes(service: Service) -> list[Route]:
         viewer = (
             None if token is None and _is_private(service, request) else service.identify(token)
         )
+        if viewer is not None:
+            service.visits.meter_of(viewer).spend()
         names: list[str] = []
 
         def visible(name: str) -> bool:

@@ -64,6 +64,14 @@ def problem_of(error: Exception) -> Problem:
     return Problem("log_broken", "the gateway cannot use its log; its own output says why")
 
 
+def history_changed(room: str, position: int) -> Problem:
+    return Problem(
+        "history_changed",
+        f"room {room!r} does not hold the {message_id(position)} that you read: its log was "
+        "deleted, recreated or rolled back; stop what you hold and start afresh",
+    )
+
+
 def outcome_unknown(cause: str, **fields: Any) -> Problem:
     return Problem(
         "outcome_unknown",

@@ -8,7 +8,8 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from roomlog.bus import checks
 from roomlog.bus import websocket_wire as wire
 from roomlog.bus.errors import HistoryChanged, RoomlogError
-from roomlog.gateway import roles, sockets
+from roomlog.gateway import sockets
+from roomlog.gateway.posting import Post, Poster
 from roomlog.gateway.problems import Problem, problem_of
 from roomlog.gateway.query import Query
 from roomlog.gateway.room import Room
@@ -17,7 +18,6 @@ from roomlog.gateway.service import Service
 from roomlog.gateway.sockets import FRAME_BYTES, Socket
 from roomlog.gateway.visits import Visit
 from roomlog.protocol.entry import Entry
-from roomlog.protocol.messages import MAX_MESSAGE_BYTES
 
 _WAIT_SECONDS = 3600.0
 
@@ -33,9 +33,8 @@ async def _converse(service: Service, visit: Visit, socket: Socket) -> None:
     query, credential = Query(socket.websocket, "create", "follow", "fingerprint"), visit.credential
     after = query.position("follow")
     create = query.text("create") == "true" and credential.role != "observer"
-    async with service.rooms.use(socket.websocket.path_params["room"], create=create) as room:
-        if after is not None:
-            await room.check_history(after, query.text("fingerprint"))
+    place = socket.websocket.path_params["room"], after or 0, query.text("fingerprint")
+    async with service.rooms.resume(*place, create=create) as room:
         await socket.accept()
         await socket.send(wire.encode(wire.Hello(None, credential.agent, credential.role)))
         if after is None:
@@ -80,6 +79,7 @@ class _Requests:
         self._service = service
         self._visit = visit
         self._room = room
+        self._poster = Poster(visit, room)
         self._socket = socket
         self._space = asyncio.Semaphore(wire.MAX_IN_FLIGHT)
         self._one_large_answer = asyncio.Lock()
@@ -129,8 +129,9 @@ class _Requests:
             raise room.reader.error
         match request:
             case wire.Append(body=body):
-                self._check(body)
-                return wire.Position(ref, await room.log.append(self._visit.credential.agent, body))
+                limit = self._service.settings.max_body_bytes
+                post = Post(self._visit.credential, body, limit, raw=True)
+                return wire.Position(ref, await self._poster.append(post))
             case wire.LastPosition():
                 await room.catch_up()
                 if self._visit.credential.role == "observer":  # who cannot post a tick
@@ -143,11 +144,3 @@ class _Requests:
                 if not (0 <= after <= checks.MAX_POSITION and 1 <= limit <= wire.MAX_READ):
                     raise Problem("bad_request", f"cannot read {limit} entries after {after}")
                 return _entries(ref, _packed(await room.log.read(after, limit)))
-
-    def _check(self, body: bytes) -> None:
-        """A log stores what is not a message too, and the rules refuse it by name."""
-        limit = self._service.settings.max_body_bytes
-        roles.check_size(len(body), checks.MAX_BODY_BYTES if limit == MAX_MESSAGE_BYTES else limit)
-        roles.check_post(self._visit.credential, body, must_be_valid=False)
-        if self._room.position == 0:
-            roles.check_first(body)

@@ -15,7 +15,7 @@ from roomlog.gateway.coalesced import Coalesced
 from roomlog.gateway.credentials import GATEWAY_AGENT
 from roomlog.gateway.feed import Feed
 from roomlog.gateway.past import Past
-from roomlog.gateway.problems import Problem, outcome_unknown
+from roomlog.gateway.problems import history_changed, outcome_unknown
 from roomlog.gateway.selection import Item
 from roomlog.gateway.subjects import Watches
 from roomlog.protocol.entry import Entry, message_id
@@ -108,15 +108,10 @@ class Room:
         entry = await self.entry(position) if fingerprint else None
         changed = position and fingerprint and (entry is None or entry.fingerprint != fingerprint)
         if changed or position > self.position:
-            raise Problem(
-                "history_changed",
-                f"room {self.name!r} does not hold the {message_id(position)} that you read: its "
-                "log was recreated or rolled back; stop what you hold and start afresh",
-            )
+            raise history_changed(self.name, position)
 
-    async def post(self, sender: str, body: bytes) -> Verdict:
-        """One append, never repeated: only the sender knows whether a second copy is safe."""
-        position = await self.log.append(sender, body)
+    async def verdict_on(self, position: int, sender: str, body: bytes) -> Verdict:
+        """For what the log has just taken."""
         with suppress(RoomlogError):
             await self.reader.reach(position)
             for item in await self.items(position - 1, 1):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from roomlog.bus.connect import open_log
 from roomlog.bus.errors import HistoryChanged, NoSuchRoom
-from roomlog.gateway.problems import Problem
+from roomlog.gateway.problems import Problem, history_changed
 from roomlog.gateway.room import Room
 
 IDLE_SECONDS = 600.0
@@ -78,6 +78,20 @@ class Rooms:
                 slot.used_at = self._loop.time()
             # In step, so that all who wait for one room share one look.
             await asyncio.sleep(min(left, _POLL_SECONDS - self._loop.time() % _POLL_SECONDS))
+
+    @asynccontextmanager
+    async def resume(
+        self, name: str, after: int, fingerprint: str | None, *, create: bool
+    ) -> AsyncIterator[Room]:
+        """For a client that has read up to `after`. It never brings a deleted room back."""
+        try:
+            async with self.use(name, create=create and not after) as room:
+                await room.check_history(after, fingerprint)
+                yield room
+        except Problem as problem:
+            if problem.code == "no_such_room" and after:
+                raise history_changed(name, after) from None
+            raise
 
     def _slot(self, name: str, create: bool) -> _Slot:
         slot = self._slots.get(name)

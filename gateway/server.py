@@ -13,6 +13,7 @@ from roomlog.bus.checks import MAX_BODY_BYTES
 from roomlog.bus.urls import resolve_url
 from roomlog.gateway import app
 from roomlog.gateway.credentials import Credentials, Role
+from roomlog.gateway.lobby import Listener
 from roomlog.gateway.service import Service
 from roomlog.gateway.settings import Settings
 
@@ -49,6 +50,7 @@ class Gateway:
             credentials = await stack.enter_async_context(await Credentials.open(self._log_url))
             self._service = Service(self._log_url, settings, credentials)
             stack.push_async_callback(self._service.close)
+            listener.lobby = self._service.lobby
             server = _Server(self._config())
             serving = asyncio.create_task(server.serve([listener]))
             stack.push_async_callback(self._stop, server, serving)
@@ -113,10 +115,10 @@ def _check_tls(settings: Settings) -> None:
             ) from None
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int) -> Listener:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # Naming the protocol makes asyncio turn Nagle's algorithm off for each connection.
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener = Listener(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # frees the socket of a peer that never reads again

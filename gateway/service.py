@@ -4,8 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from starlette.requests import HTTPConnection
+
 from roomlog.bus.admin import list_rooms
+from roomlog.gateway.coalesced import Coalesced
 from roomlog.gateway.credentials import Credential, Credentials, id_of
+from roomlog.gateway.lobby import Lobby
 from roomlog.gateway.metrics import Metrics
 from roomlog.gateway.problems import Problem, logger, problem_of
 from roomlog.gateway.room import Room
@@ -23,11 +27,14 @@ class Service:
         self.settings = settings
         self.credentials = credentials
         self.visits = Visits(settings)
-        self.metrics = Metrics(self.visits)
+        self.lobby = Lobby(settings.max_connections)
+        self.metrics = Metrics(self.visits, self.lobby)
         self.rooms = Rooms(url, settings.max_rooms, self.metrics.watch)
         self._url = url
         self._stopping = False
-        self._failures: dict[str | None, int] = {}
+        self._names: list[str] = []
+        self._list_rooms = Coalesced(self._read_names)  # on NATS, each listing is a connection
+        self._failures: dict[Room | None, int] = {}
         credentials.on_change = self._end_lapsed_visits
         self._tasks = [asyncio.create_task(work) for work in (credentials.watch(), self._patrol())]
 
@@ -44,15 +51,15 @@ class Service:
         return credential
 
     @asynccontextmanager
-    async def visit(self, token: str | None, room: str | None = None) -> AsyncIterator[Visit]:
+    async def visit(self, connection: HTTPConnection, token: str | None) -> AsyncIterator[Visit]:
         if token and id_of(token):
             await self.credentials.refresh()
         credential = self.identify(token)
         if self._stopping:
             raise _shutting_down()
-        if room is not None:
+        if (room := connection.path_params.get("room")) is not None:
             self._check_room(credential, room)
-        with self.visits.admit(credential, room) as visit:
+        with self.visits.admit(credential, room) as visit, self.lobby.signed_in(connection.scope):
             yield visit
 
     def _check_room(self, credential: Credential, room: str) -> None:
@@ -69,7 +76,11 @@ class Service:
         return not self.settings.only_rooms or room in self.settings.only_rooms
 
     async def room_names(self) -> list[str]:
-        return [name for name in await list_rooms(self._url) if self._serves(name)]
+        await self._list_rooms()
+        return self._names
+
+    async def _read_names(self) -> None:
+        self._names = [name for name in await list_rooms(self._url) if self._serves(name)]
 
     def _lapse(self, credential: Credential) -> Problem | None:
         state = self.credentials.state_of(credential)
@@ -87,8 +98,11 @@ class Service:
         while True:
             await asyncio.sleep(CHECK_SECONDS)
             self._end_lapsed_visits()
+            self.lobby.sweep()
             self.rooms.sweep()
-            await asyncio.gather(*map(self._check, [None, *self.rooms.open]))
+            checked = [None, *self.rooms.open]
+            self._failures = {each: n for each, n in self._failures.items() if each in checked}
+            await asyncio.gather(*map(self._check, checked))
 
     async def _check(self, room: Room | None) -> None:
         name = room.name if room else None
@@ -96,14 +110,14 @@ class Service:
         try:
             await (room.catch_up() if room else self.credentials.refresh())
         except Exception as error:  # even a bug in one room must not end the patrol
-            failures = self._failures[name] = self._failures.get(name, 0) + 1
+            failures = self._failures[room] = self._failures.get(room, 0) + 1
             if failures == 1:
                 logger.warning("cannot read %s: %s", what, error)
             for visit in self.visits.current if failures >= _FAILURES_TO_GIVE_UP else ():
                 if name in (None, visit.room):
                     visit.end(problem_of(error))
         else:
-            if self._failures.pop(name, 0):
+            if self._failures.pop(room, 0):
                 logger.warning("reading %s again", what)
 
     def stop(self) -> None:
@@ -117,6 +131,7 @@ class Service:
             task.cancel()
         await asyncio.wait(self._tasks)
         await self.rooms.close()
+        await self._list_rooms.finish()
 
 
 def _shutting_down() -> Problem:

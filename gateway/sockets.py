@@ -74,8 +74,7 @@ async def serve(
     offered = [each.removeprefix(TOKEN_PREFIX) for each in offers if each.startswith(TOKEN_PREFIX)]
     token = offered[0] if offered else bearer_token(websocket)
     try:
-        room = websocket.path_params["room"]
-        async with service.visit(token, room) as visit, visit.interruptible():
+        async with service.visit(websocket, token) as visit, visit.interruptible():
             await converse(service, visit, socket)
     except WebSocketDisconnect:
         pass

@@ -7,8 +7,9 @@ from starlette.websockets import WebSocket
 
 from roomlog.bus.errors import RoomlogError
 from roomlog.bus.websocket_wire import MAX_IN_FLIGHT
-from roomlog.gateway import roles, sockets
+from roomlog.gateway import sockets
 from roomlog.gateway.cursor import Cursor
+from roomlog.gateway.posting import Post, Poster
 from roomlog.gateway.problems import problem_of
 from roomlog.gateway.query import MAX_LIMIT, Query
 from roomlog.gateway.room import Room
@@ -37,10 +38,9 @@ async def _converse(service: Service, visit: Visit, socket: Socket) -> None:
         visit.credential,
     )
     after, selection = query.position("after"), query.selection()
-    name = socket.websocket.path_params["room"]
-    async with service.rooms.use(name, create=credential.role != "observer") as room:
+    place = socket.websocket.path_params["room"], after or 0, query.text("fingerprint")
+    async with service.rooms.resume(*place, create=credential.role != "observer") as room:
         last = room.position
-        await room.check_history(after or 0, query.text("fingerprint"))
         cursor = await Cursor.open(room, last if after is None else after, selection)
         await socket.accept()
         hello = {"agent": credential.agent, "role": credential.role, "last_id": message_id(last)}
@@ -74,6 +74,7 @@ class _Posts:
         self._service = service
         self._visit = visit
         self._room = room
+        self._poster = Poster(visit, room)
         self._space = asyncio.Semaphore(MAX_IN_FLIGHT)
         self._unanswered: asyncio.Queue[asyncio.Task[object]] = asyncio.Queue()
 
@@ -90,15 +91,11 @@ class _Posts:
             self._space.release()
 
     async def _post(self, body: bytes) -> object:
-        visit, room = self._visit, self._room
+        visit, limit = self._visit, self._service.settings.max_body_bytes
         try:
             visit.check()
             visit.meter.spend()
-            roles.check_size(len(body), self._service.settings.max_body_bytes)
-            roles.check_post(visit.credential, body)
-            if room.position == 0:
-                roles.check_first(body)
-            return await room.post(visit.credential.agent, body)
+            return await self._poster.post(Post(visit.credential, body, limit))
         except RoomlogError as error:
             problem = problem_of(error)
             self._service.metrics.problems.labels(problem.code).inc()

@@ -77,12 +77,16 @@ class Visits:
         self._counts: Counter[str] = Counter()
         self._meters: dict[str, Meter] = {}
 
+    def meter_of(self, credential: Credential) -> Meter:
+        if credential.id not in self._meters:
+            self._meters[credential.id] = Meter(self._settings.rate)
+        return self._meters[credential.id]
+
     @contextmanager
     def admit(self, credential: Credential, room: str | None) -> Iterator[Visit]:
         settings, name = self._settings, credential.id
-        if name not in self._meters:
-            self._meters[name] = Meter(settings.rate)
-        self._meters[name].spend()
+        meter = self.meter_of(credential)
+        meter.spend()
         for whose, count, limit in (
             ("this credential", self._counts[name], settings.max_connections_each),
             ("the gateway", len(self.current), settings.max_connections),
@@ -90,7 +94,7 @@ class Visits:
             if count >= limit:
                 detail = f"{whose} has {limit} requests and WebSockets open, which is its limit"
                 raise Problem("too_many_connections", detail)
-        visit = Visit(credential, room, self._meters[name])
+        visit = Visit(credential, room, meter)
         self.current.add(visit)
         self._counts[name] += 1
         try:

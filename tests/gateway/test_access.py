@@ -5,7 +5,7 @@ import logging
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from roomlog.bus import LogBroken, open_log
+from roomlog.bus import Forbidden, LogBroken, open_log
 from roomlog.bus.connect import open_system_log
 from roomlog.gateway import credentials
 from support.gateway import Client, issue, log_url_through, next_frame, revoke
@@ -51,7 +51,7 @@ async def test_a_revoked_credential_fails_at_once(a, b, memory_url):
 async def test_another_rooms_credential_fails(gateway, client_of, direct):
     client = await client_of(gateway, rooms=["mai", "main2", "team-*"])
     await refused_on_every_road(client, 403)
-    with pytest.raises(LogBroken, match="not for room 'main'"):
+    with pytest.raises(Forbidden, match="not for room 'main'"):
         await open_log(client.log_url, "main")
     await Client(client.http, gateway.url, "team-7", client.token).say("note")
     listing = await client.http.get(f"{gateway.url}/v1/rooms", headers=client.headers)
@@ -99,8 +99,8 @@ async def post_on_every_road(client, body):
     async with await open_log(client.log_url, "main") as log:
         try:
             await log.append("a", body)
-        except LogBroken as error:
-            return [*codes, "forbidden" if "credential" in str(error) else error]
+        except Forbidden:
+            return [*codes, "forbidden"]
     return [*codes, "stored"]
 
 
@@ -123,6 +123,30 @@ async def test_only_an_operator_intervenes(a, gateway, client_of, direct):
     for body in INTERVENTIONS:
         assert "forbidden" not in await post_on_every_road(operator, body)
     assert await direct.last_position() == 3 * len(INTERVENTIONS)
+
+
+async def test_a_member_cancels_its_own_tasks_and_no_others(a, b):
+    await b.say("task.announce", task_id="t")
+    await a.say("task.announce", task_id="t")  # a repeat makes nobody its producer
+    assert await post_on_every_road(a, INTERVENTIONS[0]) == ["forbidden"] * 3
+    assert (await a.read("tasks/t"))["state"] == "open"
+    await a.say("task.announce", task_id="mine")
+    cancel = b'{"type":"task.cancel","task_id":"mine"}'
+    assert await post_on_every_road(a, cancel) == ["applied", "wrong_state", "stored"]
+
+
+async def test_a_cancel_keeps_its_place_among_overlapping_posts(
+    start, client_of, log_url, room_name
+):
+    client = await client_of(await start(log_url), room=room_name)
+    async with client.connect() as socket:
+        for n in range(10):
+            for kind in ("task.announce", "task.cancel", "note"):
+                await socket.send(json.dumps({"type": kind, "task_id": f"t{n}"}))
+        answers = [await next_frame(socket, "answer") for _ in range(30)]
+    assert [(each["code"], each.get("id")) for each in answers] == [
+        ("applied", f"msg_{n:x}") for n in range(1, 31)
+    ]
 
 
 async def test_a_revocation_closes_what_is_open_on_every_gateway(

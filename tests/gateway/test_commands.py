@@ -113,6 +113,20 @@ def test_bad_input_gets_one_line_and_creates_nothing(roomlog, tmp_path, args, wo
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_refusal_by_role_exits_3(roomlog, sqlite_url, monkeypatch):
+    roomlog("post", '{"type":"task.announce","task_id":"t"}', "--as", "boss")
+    with gateway_process(sqlite_url) as gateway:
+        through = ["--url", gateway.url.replace("http", "ws"), "--as", "a"]
+        for options, command in (
+            ([], ["cancel", "t"]),
+            (["--role", "observer"], ["post", '{"type":"note"}']),
+            (["--room", "other"], ["status"]),
+        ):
+            monkeypatch.setenv("ROOMLOG_TOKEN", roomlog("auth", "issue", "a", *options)[1])
+            code, output, error = roomlog(*command, *through)
+            assert (code, output, len(error.splitlines())) == (3, "", 1) and "credential" in error
+
+
 def test_a_port_in_use(roomlog):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         code, _, error = roomlog("serve", "--port", str(taken.getsockname()[1]))

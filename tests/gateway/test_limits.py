@@ -4,6 +4,7 @@ import pytest
 from websockets.exceptions import InvalidStatus
 
 from roomlog.bus import open_log
+from roomlog.bus.local_nats import NatsServer
 from roomlog.gateway import api, rooms, visits
 from support.gateway import Client, next_frame
 from support.waiting import eventually
@@ -38,6 +39,18 @@ async def test_a_lowered_size_limit_holds_for_the_log_too(start, client_of):
             await log.append("a", message_of(2001))
 
 
+async def test_a_message_that_nats_will_not_take(start, client_of, tmp_path):
+    with NatsServer(tmp_path / "nats", config="max_payload: 65536") as server:
+        client, body = await client_of(await start(server.url)), message_of(70_000)
+        assert (await client.post_bytes(body)).status_code == 413
+        async with client.connect() as socket, await open_log(client.log_url, "main") as log:
+            await socket.send(body.decode())
+            assert (await next_frame(socket, "answer"))["code"] == "too_large"
+            with pytest.raises(ValueError, match="70,000 bytes; nothing was stored"):
+                await log.append("a", body)
+        assert (await client.say("note"))["id"] == "msg_1"
+
+
 async def test_a_body_that_never_comes(a, monkeypatch):
     monkeypatch.setattr(api, "BODY_SECONDS", 0.05)
     host, port = a.gateway_url.removeprefix("http://").split(":")
@@ -58,6 +71,8 @@ async def test_rate_is_for_each_credential_and_on_every_road(start, client_of, m
     async with greedy.connect() as socket, await open_log(greedy.log_url, "main") as log:
         assert [(await greedy.post("x")).status_code for _ in range(3)] == [201, 201, 429]
         assert (await greedy.get("state")).headers["retry-after"] == "1"
+        scrape = await greedy.http.get(f"{gateway.url}/metrics", headers=greedy.headers)
+        assert scrape.status_code == 429
         await socket.send('{"type":"x"}')
         assert (await next_frame(socket, "answer"))["code"] == "rate_limited"
         held_back = asyncio.create_task(log.append("a", b"x"))

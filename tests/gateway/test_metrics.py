@@ -100,6 +100,23 @@ async def test_a_coordinator_is_replaced(gateway, a, b, scrape, jump):
     assert seen["coordinator_missing"] == 0
 
 
+async def test_the_gateways_ticks_do_not_make_it_a_live_member(gateway, a, scrape):
+    await a.say("lease.acquire", resources=["db"], lease_seconds=600)
+    await a.say("member.leave")
+    [room] = gateway._service.rooms.open
+    await room._tick()
+    assert (await scrape(gateway))["live_members"] == 0
+
+
+async def test_every_request_turned_away_is_counted(gateway, http, scrape):
+    for headers in ({"Host": "other.test"}, {"Origin": "https://other.test"}, {}):
+        await http.get(f"{gateway.url}/v1/rooms", headers=headers)
+    seen = await scrape(gateway)
+    for code in ("bad_host", "bad_origin", "unauthorized"):
+        assert seen[f"gateway_problems_total {code}"] == 1
+    assert seen["gateway_idle_connections"] == 1  # the scrape's own
+
+
 async def test_a_room_that_never_used_the_gateway_is_watched_too(gateway, direct, scrape):
     await direct.append("x", b'{"type":"task.announce","task_id":"t"}')
     seen = await scrape(gateway)

@@ -4,6 +4,7 @@ import json
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
+from roomlog.bus import admin
 from roomlog.gateway import Gateway, Settings, feed, selection, stream
 from support.gateway import next_frame, next_messages
 from support.waiting import eventually
@@ -126,3 +127,15 @@ async def test_a_gateway_that_stops_says_so(memory_url, client_of, visits):
     assert (await next_frame(socket, "goodbye"))["code"] == "shutting_down"
     assert (await poll).status_code == 503
     await socket.close()
+
+
+async def test_resuming_in_a_deleted_room_does_not_bring_it_back(a, memory_url):
+    await a.say("note")
+    mark = (await a.read("messages"))["fingerprint"]
+    await admin.delete_room(memory_url, "main")
+    for path in ("stream?after=msg_1", f"log?create=true&follow=msg_1&fingerprint={mark}"):
+        with pytest.raises(InvalidStatus, match="409"):
+            await a.connect(path)
+    page = await a.get("messages", after="msg_1", fingerprint=mark)
+    assert page.json()["code"] == "history_changed"
+    assert await admin.list_rooms(memory_url) == []

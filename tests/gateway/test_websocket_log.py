@@ -1,13 +1,12 @@
 """What a `ws://` log does beyond the contract that tests/logs holds every log to."""
 
 import socket
-import subprocess
 
 import msgspec
 import pytest
 
 from roomlog.agents import join
-from roomlog.bus import HistoryChanged, LogBroken, LogUnreachable, admin, open_log
+from roomlog.bus import Forbidden, HistoryChanged, LogBroken, LogUnreachable, admin, open_log
 from roomlog.bus import websocket_wire as wire
 from roomlog.bus.reader import Listener, Reader
 from roomlog.bus.websocket_options import parse_gateway_url
@@ -52,8 +51,11 @@ async def test_the_harness_says_whose_token_it_has(a, monkeypatch):
             pass
     async with join("main", "a", url=url) as room:
         task = await room.announce("work")
-        with pytest.raises(LogBroken, match="cancel takes an operator's credential"):
-            await task.cancel()
+        unwanted = await room.announce("more work")
+        await unwanted.cancel()
+        assert (await unwanted.status())["state"] == "cancelled"
+        with pytest.raises(Forbidden, match="retry takes an operator's credential"):
+            await unwanted.retry()
         await room.work(lambda task: task.payload.upper(), max_tasks=1)
         assert await task.result() == "WORK"
 
@@ -71,16 +73,11 @@ async def test_a_deleted_room_stops_its_readers_and_is_not_made_again(a, memory_
     assert await admin.list_rooms(memory_url) == []
 
 
-async def test_tls(start, tmp_path):
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    command += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [*command.split(), "-out", cert, "-keyout", key], check=True, capture_output=True
-    )
+async def test_tls(start, certificate):
+    cert = certificate["tls_cert"]
     with pytest.raises(ValueError, match="not a PEM certificate and its private key"):
         await start(tls_cert=cert)
-    gateway = await start(tls_cert=cert, tls_key=key)
+    gateway = await start(**certificate)
     url = log_url_through(await gateway.issue("a"), gateway.url)
     assert url.startswith("wss://")
     with pytest.raises(LogBroken, match=r"cannot trust .* \?ca=FILE"):

@@ -1,0 +1,118 @@
+"""What a client may post. The rules let anyone post anything, so every road in comes this way."""
+
+import asyncio
+
+from roomlog.bus.checks import MAX_BODY_BYTES
+from roomlog.gateway.credentials import Credential
+from roomlog.gateway.problems import Problem
+from roomlog.gateway.room import Room
+from roomlog.gateway.visits import Visit
+from roomlog.protocol.codec import InvalidMessage, decode
+from roomlog.protocol.entry import Entry
+from roomlog.protocol.messages import (
+    MAX_MESSAGE_BYTES,
+    BarrierResolve,
+    LeaseRevoke,
+    TaskCancel,
+    TaskRetry,
+)
+from roomlog.protocol.rules import UnsupportedProtocol, judge
+from roomlog.protocol.state import RoomState
+from roomlog.protocol.verdicts import Verdict
+
+_OPERATORS_ONLY = (TaskRetry, LeaseRevoke, BarrierResolve)
+
+
+def check_may_write(credential: Credential) -> None:
+    if credential.role == "observer":
+        detail = f"{credential.agent} is an observer, and posting takes a member's credential"
+        raise Problem("forbidden", detail)
+
+
+def check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise Problem("too_large", f"a message may have {limit:,} bytes; nothing was stored")
+
+
+class Post:
+    """A body that its sender's role allows, as far as that can be told without the room.
+
+    It is read with the rules' own decoder, so no spelling means one thing here and another there.
+    A `raw` one need not be a message: a log stores anything, and the rules refuse it by name.
+    """
+
+    def __init__(self, sender: Credential, body: bytes, limit: int, *, raw: bool = False) -> None:
+        self.body = body
+        self.must_own: str | None = None  # a task that the sender must have announced
+        check_size(len(body), MAX_BODY_BYTES if raw and limit == MAX_MESSAGE_BYTES else limit)
+        check_may_write(sender)
+        try:
+            message = decode(body)
+        except InvalidMessage as error:
+            if raw:
+                return
+            raise Problem(error.code, f"the message was not stored: {error}") from None
+        if sender.role == "operator":
+            return
+        if isinstance(message, _OPERATORS_ONLY):
+            kind = message.__struct_config__.tag
+            detail = f"{sender.agent} is a member, and {kind} takes an operator's credential"
+            raise Problem("forbidden", detail)
+        if isinstance(message, TaskCancel):
+            self.must_own = message.task_id
+
+
+class Poster:
+    """One visit's posts to a room. They may overlap, and go out in the order of the calls."""
+
+    def __init__(self, visit: Visit, room: Room) -> None:
+        self._visit = visit
+        self._agent = visit.credential.agent
+        self._room = room
+        self._turn = asyncio.Lock()
+        self._appending = 0
+        self._all_stored = asyncio.Event()
+
+    async def post(self, post: Post) -> Verdict:
+        return await self._room.verdict_on(await self.append(post), self._agent, post.body)
+
+    async def append(self, post: Post) -> int:
+        """One append, never repeated: only the sender knows whether a second copy is safe."""
+        async with self._turn:
+            if post.must_own is not None:
+                await self._check_producer(post.must_own)
+            if self._room.position == 0:
+                _check_first(post.body)
+            self._visit.check()
+        self._appending += 1
+        try:
+            return await self._room.log.append(self._agent, post.body)
+        except ValueError:  # from a NATS server whose max_payload is below our own limit
+            detail = f"the log takes no message of {len(post.body):,} bytes; nothing was stored"
+            raise Problem("too_large", detail) from None
+        finally:
+            self._appending -= 1
+            if not self._appending:
+                self._all_stored.set()
+
+    async def _check_producer(self, task_id: str) -> None:
+        if self._appending:  # the announcement may be among those
+            self._all_stored.clear()
+            await self._all_stored.wait()
+        await self._room.catch_up()
+        task = self._room.reader.state.tasks.get(task_id)
+        if task is None or task.producer != self._agent:
+            raise Problem(
+                "forbidden",
+                f"{self._agent} did not announce task {task_id!r}, so task.cancel takes an "
+                "operator's credential",
+            )
+
+
+def _check_first(body: bytes) -> None:
+    """A first entry that pins another protocol would leave a room that nobody here can read."""
+    try:
+        judge(RoomState(), Entry(1, "anyone", 0, body))
+    except UnsupportedProtocol:
+        detail = "the message was not stored: this gateway cannot serve a room of that protocol"
+        raise Problem("malformed", detail) from None
