@@ -3,9 +3,13 @@
 import os
 import shutil
 from contextlib import contextmanager
+from unittest.mock import patch
 
 from selenium import webdriver
-from selenium.common.exceptions import StaleElementReferenceException
+from selenium.common.exceptions import (
+    ElementClickInterceptedException,
+    StaleElementReferenceException,
+)
 
 from support.waiting import eventually_sync
 
@@ -39,9 +43,10 @@ def chromium():
     if os.geteuid() == 0:  # as root, Chromium does not start with its sandbox
         options.add_argument("--no-sandbox")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
-    options.ignore_local_proxy_environment_variables()
     # With both programs named, Selenium downloads nothing.
-    with webdriver.Chrome(options, webdriver.ChromeService(_program("chromedriver"))) as driver:
+    with patch.dict(os.environ, no_proxy="localhost,127.0.0.1"):
+        driver = webdriver.Chrome(options, webdriver.ChromeService(_program("chromedriver")))
+    with driver:
         yield driver
 
 
@@ -93,7 +98,7 @@ class Page:
                 element = self.find(selector, text)
                 self.run("arguments[0].scrollIntoView({block: 'center'})", element)
                 element.click()
-            except StaleElementReferenceException:
+            except (StaleElementReferenceException, ElementClickInterceptedException):
                 return False
             return True
 

@@ -12,12 +12,16 @@ let toastTimer;
 function offer(view, role, action) {
   const may = view.me.role === "operator" || view.me.role === role;
   if (!may || view.past) return null;
-  return button(action.label, () => confirm(view.watch, { reason: role === "operator", ...action }), {
-    key: `act ${action.label}`,
-    class: `act ${action.tone ?? ""}`,
-    disabled: view.watch.status !== "live",
-    "aria-label": action.title,
-  });
+  return button(
+    action.label,
+    () => confirm(view.watch, { reason: role === "operator", ...action }),
+    {
+      key: `act ${action.label}`,
+      class: `act ${action.tone ?? ""}`,
+      disabled: view.watch.status !== "live",
+      "aria-label": action.title,
+    },
+  );
 }
 
 export function retry(view, task) {
@@ -136,12 +140,20 @@ function confirm(watch, action) {
         h("p", action.note),
         h("div", action.doubts?.map(doubt)),
         action.reason &&
-          h("label", "Reason, for the log", h("input", { maxlength: 500, readonly: !!body, oninput })),
+          h(
+            "label",
+            "Reason, for the log",
+            h("input", { maxlength: 500, readonly: !!body, oninput }),
+          ),
         h("p.error", { role: "alert" }, failure),
         h(
           "div.buttons",
           button("Close", () => dialog.close()),
-          h("button.primary", { type: "submit", class: action.tone }, sending ? "Sending…" : action.label),
+          h(
+            "button.primary",
+            { type: "submit", class: action.tone },
+            sending ? "Sending…" : action.label,
+          ),
         ),
       ),
     );

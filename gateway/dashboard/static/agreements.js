@@ -7,13 +7,19 @@ import { badge, empty, panel, some, timeLeft } from "./parts.js";
 
 const NAMES_SHOWN = 24;
 const OPTIONS_SHOWN = 20;
-const URGENCY = new Map([["escalated", 0], ["locked", 1], ["open", 1]]);
+const URGENCY = new Map([
+  ["escalated", 0],
+  ["locked", 1],
+  ["open", 1],
+]);
 
 const urgentFirst = (things) =>
   things.reverse().sort((a, b) => (URGENCY.get(a.state) ?? 2) - (URGENCY.get(b.state) ?? 2));
 
 export const awaitsVoteOf = (name, decision) =>
-  decision.state === "open" && decision.voters.includes(name) && !Object.hasOwn(decision.votes, name);
+  decision.state === "open" &&
+  decision.voters.includes(name) &&
+  !Object.hasOwn(decision.votes, name);
 
 function names(label, all, tone) {
   if (all.length === 0) return null;
@@ -32,7 +38,11 @@ function tally(label, count, of, tone, title) {
     "div.line.tally",
     { title },
     h("span.text", label),
-    h("span.meter", { class: tone }, h("i", { style: { width: `${Math.min(100, (100 * count) / of)}%` } })),
+    h(
+      "span.meter",
+      { class: tone },
+      h("i", { style: { width: `${Math.min(100, (100 * count) / of)}%` } }),
+    ),
     h("span.sub", `${number(count)} of ${number(of)}`),
   );
 }
@@ -55,17 +65,29 @@ export function votes(view) {
       { key: id },
       h(
         "div.line",
-        h("b.wrap", { title: `${id}, proposed by ${decision.proposer}` }, brief(decision.question, 300) || id),
+        h(
+          "b.wrap",
+          { title: `${id}, proposed by ${decision.proposer}` },
+          brief(decision.question, 300) || id,
+        ),
         state === "open" ? timeLeft(view, `vote ${id}`, decision) : badge(state),
       ),
       leading.map(([choice, voters]) =>
-        tally(choice, voters.length, decision.quorum, choice === decision.choice && "good", brief(voters.join(", "), 400)),
+        tally(
+          choice,
+          voters.length,
+          decision.quorum,
+          choice === decision.choice && "good",
+          brief(voters.join(", "), 400),
+        ),
       ),
       names(state === "open" ? "Yet to vote" : "Did not vote", silent, "missing"),
       h(
         "div.buttons",
         awaitsVoteOf(view.me.agent, decision) &&
-          some(view, `options ${id}`, choices, (each) => h("li", actions.vote(view, decision, each))),
+          some(view, `options ${id}`, choices, (each) =>
+            h("li", actions.vote(view, decision, each)),
+          ),
         state === "locked" && decision.proposer === view.me.agent && actions.commit(view, decision),
       ),
     );
@@ -75,7 +97,9 @@ export function votes(view) {
     "votes",
     "Votes",
     null,
-    found.length ? some(view, "votes", urgentFirst(found), row, 3) : empty(all.length ? "No match." : "Nothing has been put to a vote."),
+    found.length
+      ? some(view, "votes", urgentFirst(found), row, 3)
+      : empty(all.length ? "No match." : "Nothing has been put to a vote."),
   );
 }
 
@@ -98,7 +122,11 @@ export function barriers(view) {
       tally("arrived", arrived.length, roster.length, tone, brief(arrived.join(", "), 400)),
       names(state === "released" ? "Dropped" : "Missing", missing, "missing"),
       state === "escalated" &&
-        h("div.buttons", actions.resolve(view, barrier, "release"), actions.resolve(view, barrier, "abort")),
+        h(
+          "div.buttons",
+          actions.resolve(view, barrier, "release"),
+          actions.resolve(view, barrier, "abort"),
+        ),
     );
   }
 
@@ -106,6 +134,8 @@ export function barriers(view) {
     "barriers",
     "Barriers",
     null,
-    found.length ? some(view, "barriers", urgentFirst(found), row, 3) : empty(all.length ? "No match." : "No barrier has been opened."),
+    found.length
+      ? some(view, "barriers", urgentFirst(found), row, 3)
+      : empty(all.length ? "No match." : "No barrier has been opened."),
   );
 }

@@ -39,7 +39,8 @@ export class App {
       if (!this.problem) {
         this.me = answer;
         const named = answer.scope.find((scope) => !scope.endsWith("*"));
-        const room = place.room ?? answer.rooms.find((name) => name === "main") ?? answer.rooms[0] ?? named;
+        const room =
+          place.room ?? answer.rooms.find((name) => name === "main") ?? answer.rooms[0] ?? named;
         if (!this.watch && room) this.enter(room, place.at);
       }
       this.changed();
@@ -103,7 +104,7 @@ export class App {
   /** All that the panels need to draw one frame, or null until there is a state to show. */
   view() {
     const { watch, past, me, shown, changed } = this;
-    if (!watch?.snapshot || watch.status === "denied") return null;
+    if (!watch?.ready || watch.status === "denied") return null;
     const snapshot = past?.snapshot ?? watch.snapshot;
     const wanted = past && [watch.trail, past.trail].find((each) => each?.entry(past.position));
     const trail = wanted ?? past?.trail ?? watch.trail;

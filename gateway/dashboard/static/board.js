@@ -5,7 +5,12 @@ import { h } from "./dom.js";
 import { brief, duration, number, plural } from "./format.js";
 import { agent, badge, button, empty, json, panel, some, timeLeft, toneOf } from "./parts.js";
 
-const TITLES = { waiting: "Waiting", running: "Running", stuck: "Needs a person", finished: "Finished" };
+const TITLES = {
+  waiting: "Waiting",
+  running: "Running",
+  stuck: "Needs a person",
+  finished: "Finished",
+};
 const NONE = {
   waiting: "Nothing is waiting.",
   running: "Nothing is running.",
@@ -47,9 +52,14 @@ function card(view, task, column) {
     { key: task.task_id },
     h(
       "div.line",
-      button(task.task_id, () => view.openTask(task.task_id), { class: "name", title: task.task_id }),
+      button(task.task_id, () => view.openTask(task.task_id), {
+        class: "name",
+        title: task.task_id,
+      }),
       !usual && badge(task.state),
-      usual && before && badge(task.state === "open" ? before.outcome : `try ${task.history.length}`, "warn"),
+      usual &&
+        before &&
+        badge(task.state === "open" ? before.outcome : `try ${task.history.length}`, "warn"),
     ),
     h(
       "div.line.sub",
@@ -70,7 +80,8 @@ function stepsOf(task) {
 }
 
 function pips(task) {
-  const pip = ([name, { status }]) => h("i", { class: toneOf(status), title: `${name}: ${status}` });
+  const pip = ([name, { status }]) =>
+    h("i", { class: toneOf(status), title: `${name}: ${status}` });
   return h("span.pips", stepsOf(task).slice(0, 6).map(pip));
 }
 
@@ -105,7 +116,10 @@ export function taskDetails(view, id) {
       fact("Attempts used", `${task.attempts} of ${task.max_attempts}`),
       fact("Needs", task.capabilities.join(", ")),
       fact("Resources", task.resources.join(", ")),
-      fact("Depends on", task.depends_on.length > 0 && task.depends_on.map((each) => [link(each), " "])),
+      fact(
+        "Depends on",
+        task.depends_on.length > 0 && task.depends_on.map((each) => [link(each), " "]),
+      ),
     ),
     part("Payload", task.payload !== null && json(task.payload)),
     part(
@@ -118,7 +132,12 @@ export function taskDetails(view, id) {
     part(
       "Attempts",
       rows("attempts", task.history, (attempt) => [
-        h("div.line", agent(attempt.holder), h("code.text", `token ${attempt.token}`), badge(attempt.outcome)),
+        h(
+          "div.line",
+          agent(attempt.holder),
+          h("code.text", `token ${attempt.token}`),
+          badge(attempt.outcome),
+        ),
         h("p.error", attempt.error),
       ]),
     ),

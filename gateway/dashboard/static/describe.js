@@ -15,7 +15,18 @@ const ALARMS = new Set([
   "barrier.aborted",
 ]);
 const UNTOLD = new Set([
-  ...["id", "from", "ts", "verdict", "type", "to", "task_id", "proposal_id", "phase", "in_reply_to"],
+  ...[
+    "id",
+    "from",
+    "ts",
+    "verdict",
+    "type",
+    "to",
+    "task_id",
+    "proposal_id",
+    "phase",
+    "in_reply_to",
+  ],
   ...["idempotency_key", "expires_at", "session", "room_id", "ack", "mode", "commit", "fallback"],
   ...["capabilities", "required_steps", "limits", "tokens"],
 ]);
@@ -57,7 +68,12 @@ function about(message) {
 const isTelling = (value) => typeof value === "string" || typeof value === "object";
 
 function words(value) {
-  return Array.isArray(value) ? value.slice(0, 8).map((each) => brief(each)).join(", ") : brief(value);
+  return Array.isArray(value)
+    ? value
+        .slice(0, 8)
+        .map((each) => brief(each))
+        .join(", ")
+    : brief(value);
 }
 
 export function describeEvent(event) {

@@ -61,7 +61,8 @@ function patchProps(node, before, after) {
     const value = after[name];
     if (name === "style") {
       for (const rule of Object.keys({ ...before.style, ...value })) {
-        if (before.style?.[rule] !== value?.[rule]) node.style.setProperty(rule, value?.[rule] ?? "");
+        if (before.style?.[rule] !== value?.[rule])
+          node.style.setProperty(rule, value?.[rule] ?? "");
       }
     } else if (PROPERTIES.has(name)) {
       if (String(node[name]) !== String(value)) node[name] = value;

@@ -5,7 +5,19 @@ import { clock, moment } from "./format.js";
 import { button } from "./parts.js";
 import * as session from "./session.js";
 
-const STATUS = { connecting: "Connecting", live: "Live", stale: "Stale", missing: "Waiting", denied: "No access" };
+const STATUS = {
+  connecting: "Connecting",
+  live: "Live",
+  stale: "Stale",
+  missing: "Waiting",
+  denied: "No access",
+};
+
+// The gateway's own words for these are meant for a client that was posting.
+const CAUSES = new Map([
+  ["log_unreachable", "the gateway cannot reach its log"],
+  ["shutting_down", "the gateway has shut down"],
+]);
 
 export function topBar(app) {
   const { me, watch } = app;
@@ -24,7 +36,12 @@ export function topBar(app) {
     watch &&
       h(
         "select",
-        { id: "rooms", "aria-label": "Room", value: watch.room, onchange: ({ target }) => app.enter(target.value) },
+        {
+          id: "rooms",
+          "aria-label": "Room",
+          value: watch.room,
+          onchange: ({ target }) => app.enter(target.value),
+        },
         rooms.map((room) => h("option", { key: room }, room)),
       ),
     watch && h("span.status", { id: "status", class: status }, STATUS[status] ?? "Past"),
@@ -47,7 +64,8 @@ export function topBar(app) {
 export function notice({ watch, past }) {
   if (watch?.status === "stale" && watch.snapshot) {
     const since = clock(watch.staleAt);
-    return h("p.stale", `Stale since ${since}: ${watch.problem.message}. Reconnecting…`);
+    const cause = CAUSES.get(watch.problem.code) ?? watch.problem.message;
+    return h("p.stale", `Stale since ${since}: ${cause}. Reconnecting…`);
   }
   if (past?.problem) return h("p.stale", `That message cannot be shown: ${past.problem.message}.`);
   if (!past?.snapshot) return null;
@@ -62,9 +80,11 @@ export function notice({ watch, past }) {
 
 export function withoutRoom(app) {
   const { watch, problem } = app;
-  const page = (title, ...body) => h("section.panel.lobby", { id: "lobby", key: title }, h("h2", title), body);
+  const page = (title, ...body) =>
+    h("section.panel.lobby", { id: "lobby", key: title }, h("h2", title), body);
   if (!app.api) return page("Sign in", signIn(app));
-  if (watch?.status === "denied") return page("This room is closed to you", h("p", watch.problem.message));
+  if (watch?.status === "denied")
+    return page("This room is closed to you", h("p", watch.problem.message));
   if (watch?.status === "missing" || (app.me && !watch)) {
     return page(
       watch ? `Waiting for ${watch.room}` : "No rooms yet",
@@ -86,8 +106,22 @@ function signIn(app) {
     { onsubmit },
     h("p", "Paste a token. This prints one, on the gateway's machine:"),
     h("pre", "roomlog auth issue NAME --role operator"),
-    h("label", "Token", h("input", { id: "token", type: "password", autocomplete: "off", autofocus: true, required: true })),
+    h(
+      "label",
+      "Token",
+      h("input", {
+        id: "token",
+        type: "password",
+        autocomplete: "off",
+        autofocus: true,
+        required: true,
+      }),
+    ),
     h("p.error", { role: "alert" }, app.problem),
-    h("div.buttons", h("span.sub.text", "It is kept in this tab only."), h("button.primary", { type: "submit" }, "Sign in")),
+    h(
+      "div.buttons",
+      h("span.sub.text", "It is kept in this tab only."),
+      h("button.primary", { type: "submit" }, "Sign in"),
+    ),
   );
 }

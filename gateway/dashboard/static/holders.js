@@ -22,10 +22,14 @@ export function members(view) {
       "li.line.member",
       { key: name, class: member.live ? "live" : "away" },
       agent(name),
-      h("span.text.sub", brief([member.candidate && "candidate", ...member.capabilities].filter(Boolean).join(", "))),
+      h(
+        "span.text.sub",
+        brief([member.candidate && "candidate", ...member.capabilities].filter(Boolean).join(", ")),
+      ),
       name === seat.holder && [badge("coordinator", "seat"), actions.revoke(view, seat)],
       holds && h("span.sub", holds),
-      !member.live && badge(member.left ? "left" : `silent ${duration(silent)}`, holds ? "warn" : null),
+      !member.live &&
+        badge(member.left ? "left" : `silent ${duration(silent)}`, holds ? "warn" : null),
     );
   }
 
@@ -33,7 +37,9 @@ export function members(view) {
     "members",
     "Members",
     null,
-    found.length ? some(view, "members", found, row, 9) : empty(all.size ? "No match." : "Nobody has spoken yet."),
+    found.length
+      ? some(view, "members", found, row, 9)
+      : empty(all.size ? "No match." : "Nobody has spoken yet."),
   );
 }
 
@@ -90,16 +96,22 @@ export function leases(view) {
   return panel(
     "leases",
     "Leases",
-    all.length > 0 && h("span.note", `${number(all.length)} held, ${number(state.queue.length)} queued`),
+    all.length > 0 &&
+      h("span.note", `${number(all.length)} held, ${number(state.queue.length)} queued`),
     rows,
-    others.length > 0 && h("div.queue", h("h3", "Also queued"), some(view, "queue", others, waiter, 3)),
+    others.length > 0 &&
+      h("div.queue", h("h3", "Also queued"), some(view, "queue", others, waiter, 3)),
     held.length + queue.length === 0 &&
-      (all.length ? empty("No match.") : empty("No resource is held. Take one with ", h("code", "roomlog lock"), ".")),
+      (all.length
+        ? empty("No match.")
+        : empty("No resource is held. Take one with ", h("code", "roomlog lock"), ".")),
   );
 }
 
 export function records(view) {
-  const all = Object.entries(view.snapshot.state.records).filter(([, record]) => record.value !== null);
+  const all = Object.entries(view.snapshot.state.records).filter(
+    ([, record]) => record.value !== null,
+  );
   const row = ([key, record]) =>
     h(
       "li.item",
@@ -110,6 +122,11 @@ export function records(view) {
   const found = all.filter(([key, record]) => view.matches(key, record.by));
   return (
     found.length > 0 &&
-    panel("records", "Records", h("span.note", plural(all.length, "key")), some(view, "records", found, row, 3))
+    panel(
+      "records",
+      "Records",
+      h("span.note", plural(all.length, "key")),
+      some(view, "records", found, row, 3),
+    )
   );
 }

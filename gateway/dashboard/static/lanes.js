@@ -17,7 +17,8 @@ export function lanes(view, left, right, cursor) {
   };
   const entries = trail.entries.slice(trail.indexAt(left), trail.indexAt(right + 1e-6));
   const byAgent = new Map();
-  const laneOf = (name) => byAgent.get(name) ?? byAgent.set(name, { name, spans: [], said: [] }).get(name);
+  const laneOf = (name) =>
+    byAgent.get(name) ?? byAgent.set(name, { name, spans: [], said: [] }).get(name);
   for (const span of trail.spans) {
     if ((span.end?.x ?? Infinity) >= left && (span.start?.x ?? -Infinity) <= right) {
       laneOf(span.holder).spans.push(span);
@@ -40,18 +41,26 @@ export function lanes(view, left, right, cursor) {
       "div.backdrop",
       { id: "backdrop" },
       axis(entries, scale, window.innerWidth < 700 ? 2 : 8),
-      cursor != null && h("i.cursor", { key: "cursor", style: { left: `${scale.share(cursor)}%` } }),
+      cursor != null &&
+        h("i.cursor", { key: "cursor", style: { left: `${scale.share(cursor)}%` } }),
     ),
-    h("div.lanes", shown.map((lane) => drawLane(view, lane, scale))),
-    shown.length === 0 && empty(view.filter ? "No match." : "Each agent gets a lane here when it speaks."),
+    h(
+      "div.lanes",
+      shown.map((lane) => drawLane(view, lane, scale)),
+    ),
+    shown.length === 0 &&
+      empty(view.filter ? "No match." : "Each agent gets a lane here when it speaks."),
     all.length > count &&
-      button(plural(all.length - count, "more lane"), () => view.showMore("lanes", LANES), { class: "more" }),
+      button(plural(all.length - count, "more lane"), () => view.showMore("lanes", LANES), {
+        class: "more",
+      }),
   ];
 }
 
 // When there are too many lanes, those with trouble in them come first.
 function weight({ spans, said }) {
-  const trouble = spans.some((span) => span.ending === "lapsed") || said.some((entry) => entry.fenced);
+  const trouble =
+    spans.some((span) => span.ending === "lapsed") || said.some((entry) => entry.fenced);
   return trouble ? 2 : Math.min(1, spans.length);
 }
 
@@ -60,12 +69,22 @@ function axis(entries, scale, labels) {
   const marks = [];
   let [lastSlot, lastShare] = [null, -Infinity];
   for (const entry of entries) {
-    const [share, slot] = [scale.share(entry.x), Math.floor((scale.cell(entry.x) * labels) / CELLS)];
+    const [share, slot] = [
+      scale.share(entry.x),
+      Math.floor((scale.cell(entry.x) * labels) / CELLS),
+    ];
     const style = { left: `${share}%` };
     if (entry.gap > QUIET_SECONDS) {
-      marks.push(h("span.quiet", { key: `quiet ${entry.position}`, style }, `${duration(entry.gap)} quiet`));
+      marks.push(
+        h("span.quiet", { key: `quiet ${entry.position}`, style }, `${duration(entry.gap)} quiet`),
+      );
     }
-    if (lastSlot !== null && slot !== lastSlot && share - lastShare > 55 / labels && share < 100 - 40 / labels) {
+    if (
+      lastSlot !== null &&
+      slot !== lastSlot &&
+      share - lastShare > 55 / labels &&
+      share < 100 - 40 / labels
+    ) {
       marks.push(h("span.tick", { key: entry.position, style }, clock(entry.ms)));
       lastShare = share;
     }
@@ -77,20 +96,33 @@ function axis(entries, scale, labels) {
 function drawLane(view, { name, spans, said }, scale) {
   const rows = 1 + spans.reduce((most, span) => Math.max(most, span.row), 0);
   const bars = once(spans, (span) =>
-    [span.row, span.start && scale.cell(span.start.x), span.end && scale.cell(span.end.x), span.ending].join(),
+    [
+      span.row,
+      span.start && scale.cell(span.start.x),
+      span.end && scale.cell(span.end.x),
+      span.ending,
+    ].join(),
   );
   const refused = said.filter((entry) => entry.refusal && !entry.routine);
   const marks = once(refused, (entry) => `${scale.cell(entry.x)} ${entry.fenced}`);
-  const pulse = once(said, (entry) => scale.cell(entry.x)).map((entry) => `M${scale.share(entry.x).toFixed(2)} 0v1`);
+  const pulse = once(said, (entry) => scale.cell(entry.x)).map(
+    (entry) => `M${scale.share(entry.x).toFixed(2)} 0v1`,
+  );
   return h(
     "div.lane",
     { key: name, "data-agent": name, class: rows > 3 && "dense", style: { "--rows": rows } },
     h("div.who", { class: view.snapshot.members.get(name)?.live ? "live" : "away" }, agent(name)),
     h(
       "div.track",
-      h("svg", { key: "pulse", viewBox: "0 0 100 1", preserveAspectRatio: "none" }, h("path", { d: pulse.join("") })),
+      h(
+        "svg",
+        { key: "pulse", viewBox: "0 0 100 1", preserveAspectRatio: "none" },
+        h("path", { d: pulse.join("") }),
+      ),
       bars.map((span) => bar(span, scale)),
-      marks.map((entry) => mark(entry, scale, marks.length < 20 && isClear(entry, bars, marks, scale))),
+      marks.map((entry) =>
+        mark(entry, scale, marks.length < 20 && isClear(entry, bars, marks, scale)),
+      ),
     ),
   );
 }
@@ -110,7 +142,9 @@ function bar(span, scale) {
     "div.bar",
     {
       key: `${span.request} ${span.waiting}`,
-      class: [span.kind, span.waiting && "waiting", loud && ending, !end && "open"].filter(Boolean).join(" "),
+      class: [span.kind, span.waiting && "waiting", loud && ending, !end && "open"]
+        .filter(Boolean)
+        .join(" "),
       title: `${span.holder} ${verb} ${span.label}${length}${end ? `: ${ending.replace("_", " ")}` : ""}`,
       style: { left: `${from}%`, width: `${to - from}%`, "--row": span.row },
     },
@@ -123,7 +157,9 @@ function bar(span, scale) {
 function isClear(entry, bars, marks, scale) {
   const ahead = (x) => scale.share(x) - scale.share(entry.x);
   const under = (span) =>
-    span.row === 0 && (!span.start || ahead(span.start.x) < 4.5) && (!span.end || ahead(span.end.x) > 0.5);
+    span.row === 0 &&
+    (!span.start || ahead(span.start.x) < 4.5) &&
+    (!span.end || ahead(span.end.x) > 0.5);
   return !bars.some(under) && !marks.some(({ x }) => ahead(x) > 0 && ahead(x) < 4.5);
 }
 

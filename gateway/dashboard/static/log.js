@@ -12,11 +12,19 @@ const LEVELS = {
   All: () => true,
 };
 let level = "Activity";
+let held = null; // the list stands still under the pointer, or a busy room's rows could not be clicked
+
+// On a touch screen, hovering outlasts the touch.
+const pointedAt = () =>
+  matchMedia("(hover: hover)").matches && document.querySelector(".entries:hover");
 
 export function log(view) {
   const { trail } = view;
   const found = [];
-  for (let at = Math.min(view.position, trail.last); found.length < SHOWN && trail.entry(at); at--) {
+  if (view.past || held?.trail !== trail || !pointedAt()) {
+    held = { trail, position: Math.min(view.position, trail.last) };
+  }
+  for (let at = held.position; found.length < SHOWN && trail.entry(at); at--) {
     const entry = trail.entry(at);
     const words = [entry.from, entry.type, entry.about, entry.refusal, ...entry.alarms];
     if (LEVELS[level](entry) && view.matches(idOf(at), ...words)) found.push(entry);
@@ -29,10 +37,18 @@ export function log(view) {
   return panel(
     "log",
     "Log",
-    h("span.tabs", Object.keys(LEVELS).map(tab)),
+    [
+      held.position < Math.min(view.position, trail.last) && h("span.note", "paused"),
+      h("span.tabs", Object.keys(LEVELS).map(tab)),
+    ],
     found.length
-      ? h("ol.entries", found.map((entry) => row(view, entry)))
-      : empty(level === "Incidents" ? "No recent lapse, fenced write or failure." : "Nothing to show."),
+      ? h(
+          "ol.entries",
+          found.map((entry) => row(view, entry)),
+        )
+      : empty(
+          level === "Incidents" ? "No recent lapse, fenced write or failure." : "Nothing to show.",
+        ),
   );
 }
 
@@ -52,7 +68,11 @@ function row(view, entry) {
     entry.alarms.map((alarm) => h("span.about.alarm", alarm)),
   ];
   const props = { title: `Go back to ${idOf(entry.position)}`, "aria-current": current && "true" };
-  return h("li", { key: entry.position }, button(content, () => view.go(entry.position), props));
+  return h(
+    "li",
+    { key: entry.position },
+    button(content, () => view.go(entry.position), props),
+  );
 }
 
 /** The message that the timeline is at. */

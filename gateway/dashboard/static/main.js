@@ -92,7 +92,11 @@ function drawDetails(view) {
     dialog,
     h(
       "div.sheet",
-      h("header", h("h2", { id: "details-title" }, task || message.id), button("Close", closeDetails)),
+      h(
+        "header",
+        h("h2", { id: "details-title" }, task || message.id),
+        button("Close", closeDetails),
+      ),
       task ? taskDetails(view, task) : messageDetails(message),
     ),
   );
@@ -109,7 +113,9 @@ element("details").onclick = ({ target }) => target === element("details") && cl
 addEventListener("hashchange", () => app.start());
 document.addEventListener("visibilitychange", app.changed);
 addEventListener("keydown", (event) => {
-  const busy = event.target.matches("input:not([type=range]), select") || document.querySelector("dialog[open]");
+  const busy =
+    event.target.matches("input:not([type=range]), select") ||
+    document.querySelector("dialog[open]");
   const act = KEYS.get(event.key.toLowerCase());
   const view = act && !busy && !event.ctrlKey && !event.metaKey && app.view();
   if (view) {

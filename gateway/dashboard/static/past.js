@@ -69,7 +69,7 @@ export class Past {
 
   async #trailAround(position) {
     const trail = new Trail(Math.max(this.#watch.first - 1, position - AROUND));
-    for (let more = true; more && trail.last < position + AROUND; ) {
+    for (let more = true; more && trail.last < position + AROUND;) {
       const query = { after: idOf(trail.last), limit: AROUND };
       const page = await this.#watch.call("messages", { query });
       for (const message of page.messages) trail.add(message);

@@ -29,7 +29,9 @@ export const setToken = (value) => remember("sessionStorage", "token", value);
 
 export function readPlace() {
   const fields = new URLSearchParams(location.hash.slice(1));
-  const at = /^msg_[1-9a-f][0-9a-f]{0,12}$/.test(fields.get("at")) ? positionOf(fields.get("at")) : null;
+  const at = /^msg_[1-9a-f][0-9a-f]{0,12}$/.test(fields.get("at"))
+    ? positionOf(fields.get("at"))
+    : null;
   const place = { room: fields.get("room"), at };
   if (fields.has("token")) setToken(fields.get("token"));
   writePlace(place);

@@ -17,7 +17,12 @@ export function needs({ state, columns }, me) {
 export const total = (counts) => counts.reduce((sum, [, count]) => sum + count, 0);
 
 function figure(id, label, value, note, tone) {
-  return h("div.figure", { id, class: tone }, h("h2", label), h("div.line", h("strong", value), note));
+  return h(
+    "div.figure",
+    { id, class: tone },
+    h("h2", label),
+    h("div.line", h("strong", value), note),
+  );
 }
 
 export function summary(view) {
@@ -33,7 +38,12 @@ export function summary(view) {
     });
   const share = (name) =>
     columns[name].length > 0 &&
-    h("i", { key: name, class: name, title: `${columns[name].length} ${name}`, style: { "flex-grow": columns[name].length } });
+    h("i", {
+      key: name,
+      class: name,
+      title: `${columns[name].length} ${name}`,
+      style: { "flex-grow": columns[name].length },
+    });
   return h(
     "div.summary",
     { key: "summary" },

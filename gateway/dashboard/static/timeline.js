@@ -50,7 +50,11 @@ function scrub(view, event) {
   const { entries } = view.trail;
   if (entries.length === 0 || share < 0 || share > 1) return;
   const x = frame.left + share * (frame.right - frame.left);
-  const index = clamp(view.trail.indexAt(x) - 1, view.trail.indexAt(frame.left), entries.length - 1);
+  const index = clamp(
+    view.trail.indexAt(x) - 1,
+    view.trail.indexAt(frame.left),
+    entries.length - 1,
+  );
   view.go(Number(event.target.dataset.position ?? entries[index].position));
 }
 
@@ -63,7 +67,8 @@ export function timeline(view) {
   };
   const click = (event) => !event.target.closest("button") && scrub(view, event);
   const key = (name) => h("span", h("i", { class: name }), LEGEND_WORDS[name] ?? name);
-  const icon = (label, title, act) => button(label, act, { class: "icon", title, "aria-label": title });
+  const icon = (label, title, act) =>
+    button(label, act, { class: "icon", title, "aria-label": title });
   return panel(
     "timeline",
     "Timeline",
@@ -72,7 +77,11 @@ export function timeline(view) {
       icon("−", "Zoom out (-)", () => zoom(view, 2)),
       icon("+", "Zoom in (+)", () => zoom(view, 0.5)),
     ],
-    h("div.picture", { onclick: click, onpointermove: drag }, lanes(view, frame.left, frame.right, cursor)),
+    h(
+      "div.picture",
+      { onclick: click, onpointermove: drag },
+      lanes(view, frame.left, frame.right, cursor),
+    ),
     h(
       "div.scrubber",
       icon("«", "Previous incident ([)", () => goToIncident(view, -1)),
@@ -89,8 +98,16 @@ export function timeline(view) {
       }),
       icon("›", "Next message", () => view.past && view.go(view.position + 1)),
       icon("»", "Next incident (])", () => view.past && goToIncident(view, 1)),
-      h("code.sub", { id: "position", title: `message ${number(view.position)}` }, idOf(view.position)),
-      button("Live", () => view.go(null), { id: "live", "aria-pressed": String(!view.past), title: "Back to now (L)" }),
+      h(
+        "code.sub",
+        { id: "position", title: `message ${number(view.position)}` },
+        idOf(view.position),
+      ),
+      button("Live", () => view.go(null), {
+        id: "live",
+        "aria-pressed": String(!view.past),
+        title: "Back to now (L)",
+      }),
     ),
     view.past && caption(view),
   );

@@ -2,7 +2,7 @@
 // the verdicts alone.
 
 import { describe } from "./describe.js";
-import { positionOf, subjectOf } from "./format.js";
+import { clamp, positionOf, subjectOf } from "./format.js";
 
 const KEPT = 20_000;
 const ROWS = 12;
@@ -10,7 +10,9 @@ const ROWS = 12;
 // its last work, and a burst is spread, so that each grant in it can be seen.
 const TRUE_SECONDS = 3;
 const LONGEST_GAP = 9;
-const LEAST_GAP = 0.2;
+const SPREAD_GAP = 0.2;
+const SPREAD_BUDGET = 8; // it refills as time passes, so a room that is always busy is spread less
+const LEAST_GAP = 0.03; // which bounds how much is in view
 
 export function fold(seconds) {
   if (seconds <= TRUE_SECONDS) return Math.max(0, seconds);
@@ -22,6 +24,7 @@ export class Trail {
   spans = [];
   #byRequest = new Map();
   #open = new Map(); // by holder
+  #budget = SPREAD_BUDGET;
 
   /** It will start with the message that follows position `after`. */
   constructor(after) {
@@ -53,9 +56,9 @@ export class Trail {
     const entry = describe(message);
     const before = this.entries.at(-1);
     const events = (verdict.events ?? []).filter((event) => event.request);
-    const least = events.length || (entry.refusal && !entry.routine) ? LEAST_GAP : 0.001;
+    const drawn = events.length > 0 || (entry.refusal && !entry.routine);
     entry.gap = before ? (entry.ms - before.ms) / 1000 : 0;
-    entry.x = before ? before.x + Math.max(least, fold(entry.gap)) : 0;
+    entry.x = before ? before.x + this.#step(fold(entry.gap), drawn) : 0;
     this.entries.push(entry);
     this.last = entry.position;
 
@@ -87,6 +90,14 @@ export class Trail {
     }
   }
 
+  #step(gap, drawn) {
+    this.#budget = Math.min(SPREAD_BUDGET, this.#budget + gap / 2);
+    if (!drawn) return Math.max(gap, 0.001);
+    const extra = clamp(SPREAD_GAP - gap, 0, this.#budget);
+    this.#budget -= extra;
+    return Math.max(gap + extra, LEAST_GAP);
+  }
+
   #grant(event, entry) {
     const wait = this.#byRequest.get(event.request);
     if (wait) this.#close(wait, "granted", entry);
@@ -95,7 +106,8 @@ export class Trail {
 
   #end(event, entry) {
     const [family, ending] = event.type.split(".");
-    const span = this.#byRequest.get(event.request) ?? this.#begin(event, family === "request", null);
+    const span =
+      this.#byRequest.get(event.request) ?? this.#begin(event, family === "request", null);
     const failed = ending === "released" && entry.type === "task.fail" && !entry.refusal;
     this.#close(span, failed ? "failed" : ending, entry);
   }

@@ -18,6 +18,7 @@ export class Watch {
   status = "connecting"; // or live, stale, missing, denied
   problem = null;
   snapshot = null;
+  ready = false; // once the log has caught up with the first state, so the page appears whole
   trail = new Trail(0);
   first = 1; // the oldest message that the log is known to have kept
   heardAt = performance.now(); // of the last message
@@ -60,7 +61,8 @@ export class Watch {
       try {
         const wait = this.status === "missing" ? 20 : null;
         await this.#refresh(signal, wait && { after: "msg_0", wait });
-        if (this.snapshot.position - this.trail.last > BACKLOG) this.#startAfter(this.last - BACKLOG);
+        if (this.snapshot.position - this.trail.last > BACKLOG)
+          this.#startAfter(this.last - BACKLOG);
         await Promise.race([this.#listen(signal), this.#keepFresh(signal)]);
       } catch (error) {
         if (!(error instanceof Problem)) reportError(error);
@@ -81,6 +83,7 @@ export class Watch {
     if (problem.code === "history_changed" || problem.code === "no_such_room") this.#startAfresh();
     if (problem.code === "no_such_room") this.status = "missing";
     else this.status = FINAL.has(problem.code) ? "denied" : "stale";
+    this.ready = this.snapshot !== null;
     if (this.staleSince === null) [this.staleSince, this.staleAt] = [performance.now(), Date.now()];
     this.#changed();
   }
@@ -146,6 +149,7 @@ export class Watch {
           this.#fingerprint = frame.fingerprint;
           this.heardAt = performance.now();
         }
+        this.ready ||= this.trail.last >= this.snapshot.position;
         this.#changed();
       };
     });
