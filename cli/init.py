@@ -20,6 +20,11 @@ _FIRST_RUN = {
     "codex": "Codex: trust this project, then trust the three hooks with /hooks.",
     "cursor": "Cursor: switch the roomlog server on in its MCP settings.",
 }
+_COMMIT_THEM = "Other worktrees need these files too: commit them, or run `roomlog init` there."
+_KEEP_THEM = (
+    "Run `roomlog init` in other worktrees too. Do not commit these files: they name this "
+    "machine's roomlog, and would block every edit elsewhere."
+)
 
 
 def configure_init(parser: argparse.ArgumentParser) -> None:
@@ -79,7 +84,7 @@ def run_init(args: argparse.Namespace) -> int:
     if not args.undo:
         print("", *(_FIRST_RUN[editor] for editor in editors), sep="\n")
         if worktree.git is not None:
-            print("Other worktrees need these files too: commit them, or run `roomlog init` there.")
+            print(_COMMIT_THEM if installation.is_portable else _KEEP_THEM)
         print(f"\nFor AGENTS.md or CLAUDE.md:\n\n{INSTRUCTIONS}")
     return DONE
 

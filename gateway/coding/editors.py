@@ -1,6 +1,7 @@
 """What `roomlog init` puts in each settings file, and how it finds that again."""
 
 import json
+import os
 import re
 import shlex
 import tomllib
@@ -21,8 +22,11 @@ _FORWARDED = [
     *(f"ROOMLOG_NATS_{option.upper()}" for option in OPTIONS),
 ]
 # `|| exit 2` blocks the edit even if roomlog is missing, or fails before its own code runs.
-_HOOKS = ("pre-edit || exit 2", "start", "end")
-_OUR_HOOK = re.compile(r".*roomlog(?:\.cli)?'? hook (?:pre-edit \|\| exit 2|start|end)")
+# `|| exit 1` is for a subagent's end, where a 2 would send it back to work.
+_HOOKS = ("pre-edit || exit 2", "start", "end", "end || exit 1")
+_COMMIT_HOOK = "pre-commit || exit 1"
+_ANY_HOOK = re.compile(r"roomlog\S* hook (?:pre-edit|start|end|pre-commit)\b")
+_THEIR_SERVER = "it has a server called roomlog with settings of your own"
 _MARK = "# Added by `roomlog init`; `roomlog init --undo` takes it out."
 
 
@@ -44,7 +48,7 @@ class Part(ABC):
 
 
 def parts_for(editor: str, command: list[str]) -> list[Part]:
-    pre_edit, start, end = (f"{shlex.join(command)} hook {hook}" for hook in _HOOKS)
+    pre_edit, start, end, subagent_end = (f"{shlex.join(command)} hook {hook}" for hook in _HOOKS)
     server = {"command": command[0], "args": [*command[1:], "mcp"]}
     if editor == "cursor":
         matcher = f"^(Write|Edit|Delete|MCP:({'|'.join(TOOLS)}))$"
@@ -71,6 +75,7 @@ def parts_for(editor: str, command: list[str]) -> list[Part]:
     }
     if editor == "claude":
         entry = {"type": "stdio", **server}
+        groups["SubagentStop"] = group(subagent_end, 10)
         return [_Server(".mcp.json", entry), _Hooks(".claude/settings.json", groups, {})]
     return [_CodexServer(server), _Hooks(".codex/hooks.json", groups, {})]
 
@@ -84,8 +89,8 @@ class _Server(Part):
         if (old := servers.child("roomlog")) is not None:
             if old.value == self._entry:
                 return text
-            if not self._is_ours(old.value):
-                raise LeftAlone("it has a server called roomlog with settings of your own")
+            if not _is_our_server(old.value, self._entry):
+                raise LeftAlone(_THEIR_SERVER)
             text, servers = _container(jsontext.remove(text, servers, old), ("mcpServers",), dict)
         return jsontext.insert(text, servers, "roomlog", self._entry)
 
@@ -93,19 +98,39 @@ class _Server(Part):
         servers = _root(text).child("mcpServers")
         if servers is None or (old := servers.child("roomlog")) is None:
             return text
-        if not self._is_ours(old.value):
-            raise LeftAlone("its server called roomlog has settings of your own")
+        if not _is_our_server(old.value, self._entry):
+            raise LeftAlone(_THEIR_SERVER)
         return _pruned(jsontext.remove(text, servers, old), ("mcpServers",))
 
-    def _is_ours(self, entry: Any) -> bool:
-        """The same but for where roomlog is installed."""
 
-        def essence(entry: dict[str, Any]) -> dict[str, Any]:
-            args = [word for word in entry["args"] if word not in ("-m", "roomlog.cli")]
-            return {**entry, "command": None, "args": args}
+def _arguments(words: list[Any]) -> list[Any] | None:
+    """What roomlog is given, if `words` run it as `roomlog init` would, from anywhere."""
+    if words[1:3] == ["-m", "roomlog.cli"]:
+        return words[3:]
+    return words[1:] if words and os.path.basename(str(words[0])) == "roomlog" else None
 
-        shaped = isinstance(entry, dict) and isinstance(entry.get("args"), list)
-        return shaped and essence(entry) == essence(self._entry)
+
+def _is_our_server(entry: Any, ours: dict[str, Any]) -> bool:
+    def essence(entry: dict[str, Any]) -> dict[str, Any]:
+        return {
+            **entry,
+            "command": None,
+            "args": _arguments([entry.get("command"), *entry["args"]]),
+        }
+
+    shaped = isinstance(entry, dict) and isinstance(entry.get("args"), list)
+    return shaped and essence(entry) == essence(ours)
+
+
+def _is_our_hook(line: object) -> bool:
+    """Not if a person has wrapped it, or joined it to a command of their own."""
+    start, _, rest = str(line).rpartition(" hook ")
+    try:
+        words = shlex.split(start)
+    except ValueError:
+        return False
+    exact = shlex.join(words) == start and _arguments(words) == []
+    return exact and rest in (*_HOOKS, _COMMIT_HOOK)
 
 
 class _Hooks(Part):
@@ -118,7 +143,10 @@ class _Hooks(Part):
             text = text if root.child(key) else jsontext.insert(text, root, key, value)
         for event, entry in self._events.items():
             text, entries = _container(text, ("hooks", event), list)
-            if entry not in entries.value:
+            # A time-out, a matcher or a wrapper that a person has chosen stays.
+            wanted, found = _commands(entry), _commands(entries.value)
+            theirs = any(_ANY_HOOK.search(line) and not _is_our_hook(line) for line in found)
+            if not theirs and wanted[0] not in found:
                 text, entries = _container(_without_ours(text, event), ("hooks", event), list)
                 text = jsontext.insert(text, entries, None, entry)
         return text
@@ -130,10 +158,18 @@ class _Hooks(Part):
         return text
 
 
+def _commands(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [line for item in value for line in _commands(item)]
+    if not isinstance(value, dict):
+        return []
+    return [str(value["command"])] if "command" in value else _commands(value.get("hooks"))
+
+
 def _without_ours(text: str, event: str) -> str:
     def is_ours(node: Node) -> bool:
         command = node.child("command")
-        return command is not None and _OUR_HOOK.fullmatch(str(command.value)) is not None
+        return command is not None and _is_our_hook(command.value)
 
     while (entries := jsontext.find(_root(text), ("hooks", event))) is not None:
         found = []
@@ -196,7 +232,7 @@ class _CodexServer(Part):
         text = self.taken_from(text)
         rest, old = _toml(text)
         if old is not None:
-            raise LeftAlone("it has a server called roomlog with settings of your own")
+            raise LeftAlone(_THEIR_SERVER)
         pairs = [f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in self._entry.items()]
         newline = "\r\n" if "\r\n" in text else "\n"
         gap = newline * (1 if text.endswith("\n") else 2) if text else ""
@@ -206,9 +242,10 @@ class _CodexServer(Part):
         return added
 
     def taken_from(self, text: str) -> str:
-        rest, stripped = _toml(text)[0], self._BLOCK.sub("", text)
-        if _MARK in text and (stripped == text or not _reads_as(stripped, rest, None)):
-            raise LeftAlone("its server called roomlog has settings of your own")
+        (rest, old), stripped = _toml(text), self._BLOCK.sub("", text)
+        untouched = _is_our_server(old, self._entry) and _reads_as(stripped, rest, None)
+        if _MARK in text and old is not None and not untouched:
+            raise LeftAlone(_THEIR_SERVER)
         return stripped
 
 
@@ -236,20 +273,22 @@ class PreCommit(Part):
     """Goes first in the script, which may well end in `exit` or `exec`."""
 
     mode = 0o777
-    _BLOCK = re.compile(rf"{re.escape(_MARK)}\r?\n.* hook pre-commit \|\| exit 1\r?\n")
+    _BLOCK = re.compile(rf"{re.escape(_MARK)}\r?\n(.*?)\r?\n")
 
     def __init__(self, path: str, command: list[str]) -> None:
         self.path = path
-        self._line = f"{shlex.join(command)} hook pre-commit || exit 1"
+        self._line = f"{shlex.join(command)} hook {_COMMIT_HOOK}"
 
     def added_to(self, text: str) -> str:
         if f"{_MARK}\n{self._line}\n" in text:
             return text
         text = self.taken_from(text) or "#!/bin/sh\n"
+        if any(_ANY_HOOK.search(line.partition("#")[0]) for line in text.splitlines()):
+            return text
         first, _, rest = text.partition("\n") if text.startswith("#!") else ("", "", text)
         if first and not re.search(r"[/ ](?:ba|da|z|k|a)?sh(?:\s|$)", first):
             raise LeftAlone(f"it is not a shell script; have it run: {self._line}")
         return f"{first}\n{_MARK}\n{self._line}\n{rest}".removeprefix("\n")
 
     def taken_from(self, text: str) -> str:
-        return self._BLOCK.sub("", text)
+        return self._BLOCK.sub(lambda found: "" if _is_our_hook(found[1]) else found[0], text)

@@ -41,6 +41,12 @@ class Installation:
         self._files: dict[str, list[str | None]] = record.get("files", {})
         self._folders: list[str] = record.get("folders", [])
         self._undoing = False
+        self._seen: dict[str, str] = {}
+
+    @property
+    def is_portable(self) -> bool:
+        """Whether the files would work on another machine."""
+        return _command() == ["roomlog"]
 
     def editors_in_use(self) -> list[str]:
         def in_use(name: str) -> bool:
@@ -100,7 +106,8 @@ class Installation:
                 self._folders.remove(folder)
 
     def _parts(self, editors: list[str], *, shared: bool = True) -> list[Part]:
-        parts = [part for editor in editors for part in parts_for(editor, _command())]
+        chosen = [editor for editor in EDITORS if editor in editors]
+        parts = [part for editor in chosen for part in parts_for(editor, _command())]
         return parts + (self._shared_parts() if shared else [])
 
     def _shared_parts(self) -> list[Part]:
@@ -115,6 +122,8 @@ class Installation:
     def _consider(self, part: Part) -> None:
         path = self._path_of(part)
         try:
+            if (first := self._seen.setdefault(path, part.path)) != part.path:
+                raise LeftAlone(f"it is the same file as {first}")
             if isinstance(part, PreCommit):
                 self._check_script(path)
             before = _read(path)

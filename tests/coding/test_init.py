@@ -199,3 +199,47 @@ def test_json_is_edited_as_the_standard_library_reads_it(value, indent):
     for child in root.children:
         rest = {key: item for key, item in value.items() if key != child.key}
         assert json.loads(jsontext.remove(text, root, child)) == rest
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        (".claude/settings.json", f"{ROOMLOG} hook end", f"./notify && {ROOMLOG} hook end"),
+        (".claude/settings.json", ROOMLOG, "uv run roomlog"),
+        (".cursor/hooks.json", ROOMLOG, f"A=b {ROOMLOG}"),
+        (".mcp.json", ROOMLOG, "./with-secrets"),
+        (".codex/config.toml", "= 660", "= 900"),
+        (".git/hooks/pre-commit", ROOMLOG, f"lint && {ROOMLOG}"),
+    ],
+)
+def test_a_persons_changes_to_our_entries_stay(bare_repo, name, old, new):
+    init(bare_repo, *ALL)
+    path = bare_repo / name
+    write(path, text := path.read_text().replace(old, new))
+    assert init(bare_repo, *ALL) == 0
+    assert path.read_text() == text
+    assert init(bare_repo, "--undo") == 0
+    assert new in path.read_text()
+
+
+def test_a_longer_time_out_survives_another_run(repo):
+    path = repo / ".claude/settings.json"
+    write(path, text := path.read_text().replace('"timeout": 60', '"timeout": 90'))
+    assert init(repo, "--editor", "claude") == 0
+    assert path.read_text() == text and ": 90" in text
+
+
+def test_two_editors_that_share_one_file(bare_repo, capsys):
+    (bare_repo / ".cursor").mkdir()
+    (bare_repo / ".cursor/mcp.json").symlink_to("../.mcp.json")
+    assert init(bare_repo, "--editor", "cursor", "--editor", "claude") == 0
+    assert ".cursor/mcp.json is left as it is: it is the same file" in capsys.readouterr().out
+    assert read(bare_repo / ".mcp.json")["mcpServers"]["roomlog"]["args"] == ["mcp"]
+    assert init(bare_repo, "--undo") == 0
+    assert not (bare_repo / ".mcp.json").exists()
+
+
+def test_files_that_name_this_machine_are_not_for_committing(bare_repo, capsys):
+    init(bare_repo, "--editor", "claude")
+    assert ROOMLOG in (bare_repo / ".mcp.json").read_text()
+    assert "Do not commit these files" in capsys.readouterr().out
