@@ -31,7 +31,7 @@ def configure_hook(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "pre-edit    reserve the file that a tool is about to write; exit 2 blocks the edit\n"
         "start       print the agent's briefing\n"
-        "end         release all that the agent holds\n"
+        "end         release all that the agent, or a stopping subagent, holds\n"
         "pre-commit  refuse staged changes to paths that another agent holds\n\n"
         "All but pre-commit read the editor's JSON on standard input. `roomlog init` installs them."
     )

@@ -144,6 +144,7 @@ class Desk(Listener):
         def record(lease: Lease, verdict: Verdict, sent_at: float) -> None:
             if verdict.ok:
                 self.trail.lose(_event_of(lease), why)
+                self.trail.saved_at = -1  # hooks cannot tell this from the log, so save it
 
         for lease in leases:
             self.link.outbox.tell(holdings.release(lease), _TIMEOUT_SECONDS, partial(record, lease))

@@ -41,7 +41,7 @@ async def _reserve(here: Visit, resources: list[str]) -> list[str]:
         timely = time.monotonic() - started < min(seconds, settings.lease_seconds) / 2
         if timely and not holdings.lacking(state, agent.name, resources):
             changes = here.tell_changes(resources)
-            return changes and [*changes, _READ_AGAIN]
+            return [*here.tell_lost_tasks(), *(changes and [*changes, _READ_AGAIN])]
     raise LogUnreachable("the log is too slow to confirm a reservation within half of a lease")
 
 
@@ -63,6 +63,9 @@ async def _clear_away(here: Visit, blocker: Lease, missing: list[str]) -> bool:
 
 
 def _refusal(here: Visit, blocker: Lease) -> list[str]:
+    if blocker.holder == here.agent.name:
+        own = wording.paths(here.agent.worktree, blocker.resources)
+        return [f"you hold {own}, which is only part of this: first `reserve` the whole path"]
     why = wording.in_the_way(here.agent.worktree, here.state, blocker, here.state.clock)
     return [why, _WHAT_TO_DO.format(holder=blocker.holder)]
 

@@ -1,10 +1,15 @@
 """Small local files that an agent's processes share."""
 
+import fcntl
 import json
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 FORMAT = 1
+_LOCK_SECONDS = 5
 
 
 def read_bytes(path: str) -> bytes | None:
@@ -40,3 +45,19 @@ def read_notes(path: str) -> dict[str, Any]:
 
 def write_notes(path: str, notes: dict[str, Any]) -> None:
     write_bytes(path, json.dumps({**notes, "format": FORMAT}).encode())
+
+
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    """For a read, change and write of `path`."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path + ".lock", "wb") as lock:
+        for _ in range(_LOCK_SECONDS * 200):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.005)
+        else:
+            raise OSError(f"{lock.name} is locked by another process; resume or end it")
+        yield

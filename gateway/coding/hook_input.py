@@ -29,6 +29,9 @@ class HookInput:
         if not self.session:
             raise ValueError("the hook's input has no session_id")
         self.tool = self.text("tool_name")
+        # Only Claude Code is set up to say when a subagent stops.
+        tracked = not self.from_cursor and self.tool != "apply_patch"
+        self.subagent = self.text("agent_id") if tracked else ""
         roots = fields.get("workspace_roots")
         root = roots[0] if isinstance(roots, list) and roots and isinstance(roots[0], str) else ""
         self.folder = os.path.abspath(self.text("cwd") or root)

@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from roomlog.gateway.coding import processes
+from roomlog.gateway.coding import processes, subagents
 from roomlog.gateway.coding.agent import Agent
 from roomlog.gateway.coding.hook_input import HookInput
 from roomlog.gateway.coding.receipt import still_holds
@@ -17,6 +18,14 @@ Options = Mapping[str, Any]
 # Why a session starts, or ends, when the same agent carries on under another session id.
 _CONTINUES = ("clear", "compact", "fork")
 _PAUSES = ("clear", "resume")
+_FOR_SIBLING = (
+    "{} is being edited by another subagent of this conversation. Work on something else, or "
+    "report the change that it needs. Do not change it through the shell instead."
+)
+_FOR_PARENT = (
+    "{} is being edited by one of your subagents. Wait until it has finished. If it was "
+    "interrupted, call the roomlog tool `release` on the path and repeat the edit."
+)
 
 
 def given_name(options: Options) -> str | None:
@@ -32,7 +41,10 @@ def pre_edit(given: HookInput, options: Options) -> list[str]:
     """Reserve what the tool is about to write. Returns any reasons to block it."""
     project = _project(given, options)
     if (tool := given.room_tool) is not None:
-        Roster(project.home).expect_call(_agent(project, given).name, tool, given.arguments)
+        agent = _agent(project, given)
+        Roster(project.home).expect_call(agent.name, tool, given.arguments)
+        if tool == "release":
+            _free_for_subagents(agent, given)
         return []
     found: dict[str, tuple[Worktree, list[str]]] = {}
     for path in given.edited_paths():
@@ -45,7 +57,23 @@ def pre_edit(given: HookInput, options: Options) -> list[str]:
 
             if reasons := reserve_for_edit(agent, outermost(resources)):
                 return reasons
+        if taken := subagents.claim(agent, given.subagent, resources):
+            from roomlog.gateway.coding.wording import paths
+
+            return [
+                (_FOR_SIBLING if given.subagent else _FOR_PARENT).format(paths(worktree, taken))
+            ]
     return []
+
+
+def _free_for_subagents(agent: Agent, given: HookInput) -> None:
+    from roomlog.gateway.coding.patterns import resources_for
+
+    worktree, paths = agent.worktree, given.arguments.get("paths") or ["."]
+    if isinstance(paths, list):
+        with suppress(ValueError):  # the server says what is wrong with them
+            resources, _ = resources_for(worktree, worktree.root, map(str, paths))
+            subagents.free(agent, given.subagent, resources)
 
 
 def start(given: HookInput, options: Options) -> str:
@@ -62,12 +90,17 @@ def start(given: HookInput, options: Options) -> str:
 
 
 def end(given: HookInput, options: Options) -> None:
+    if given.text("hook_event_name") == "SubagentStop":
+        if given.subagent:
+            subagents.free(_agent(_project(given, options), given), given.subagent, ["."])
+        return
     from roomlog.gateway.coding import holdings
     from roomlog.gateway.coding.visit import Visit, visit
 
     async def release_all(here: Visit) -> None:
         for lease in holdings.held_by(here.state, here.agent.name):
             await here.post(holdings.release(lease))
+        subagents.free(here.agent, "", ["."])
 
     project, paused = _project(given, options), given.text("reason") in _PAUSES
     name = given_name(options) or Roster(project.home).end_session(
@@ -88,7 +121,7 @@ def _project(given: HookInput, options: Options) -> Worktree:
 
 
 def _agent(worktree: Worktree, given: HookInput, *, replaces: bool = False) -> Agent:
-    name = given_name(worktree.options) or Roster(worktree.home).for_session(
+    name = given_name(worktree.options) or Roster(worktree.home, worktree.root).for_session(
         processes.editor(), given.session, replaces=replaces
     )
     agent = Agent(worktree, name)

@@ -6,6 +6,7 @@ have ended a lease. In any doubt the answer is no, and the rules decide.
 """
 
 import time
+from typing import Any
 from zlib import crc32
 
 from roomlog.bus.errors import NoSuchRoom
@@ -26,13 +27,21 @@ _FROM = """
     ORDER BY entries.id"""
 
 
+def told_of_tasks(marks: dict[str, Any]) -> int:
+    """How far a tool's reply or a blocked edit has reported lost tasks."""
+    return int(max(marks.get("losses", 0), marks.get("tasks", 0)))
+
+
 def still_holds(agent: Agent, resources: list[str]) -> bool:
     receipt = read_notes(agent.file("receipt"))
     if not receipt or scheme_of(agent.worktree.url) != "sqlite":
         return False
     if not all(covers(receipt["held"], name) for name in resources):
         return False
-    told = agent.told(receipt["room_id"]).get("changes", {})
+    marks = agent.told(receipt["room_id"])
+    if receipt.get("task_lost_at", 0) > told_of_tasks(marks):
+        return False
+    told = marks.get("changes", {})
     for changed, position in receipt["changes"].items():
         if told.get(changed, 0) < position and any(is_within(n, changed) for n in resources):
             return False

@@ -5,7 +5,6 @@ does an MCP server: in an editor with one of each they meet on the same seat, in
 Where one server answers several conversations, a hook says just before each call whose it is.
 """
 
-import fcntl
 import json
 import os
 import re
@@ -16,7 +15,7 @@ from typing import Any
 from zlib import crc32
 
 from roomlog.gateway.coding import processes
-from roomlog.gateway.coding.files import read_notes, write_notes
+from roomlog.gateway.coding.files import locked, read_notes, write_notes
 from roomlog.gateway.coding.processes import Process, has_ended
 
 Seat = dict[str, Any]
@@ -24,12 +23,14 @@ Seat = dict[str, Any]
 _KEEP_SECONDS = 86_400
 _CALL_SECONDS = 600  # a person may take this long to approve the call
 _MOST_CALLS = 16
-_LOCK_SECONDS = 5
 _SESSION_VARIABLES = ("CLAUDE_CODE_SESSION_ID", "CODEX_THREAD_ID")
 
 
 class Roster:
-    def __init__(self, home: str) -> None:
+    """`root` is the asker's worktree: an editor's free seat in the same one comes first."""
+
+    def __init__(self, home: str, root: str = "") -> None:
+        self._root = root
         self._path = os.path.join(home, "agents", "roster.json")
 
     def for_session(self, editor: Process, session: str, *, replaces: bool = False) -> str:
@@ -42,12 +43,14 @@ class Roster:
                 _first(here, session=session)
                 or _first(here, session=None, expects=session)
                 or _first(here, session=None, paused=True)
+                or _first(here, session=None, root=self._root)
                 or _first(here, session=None)
                 or (here[0] if replaces and len(here) == 1 else None)
                 or next((s for s in seats if s["session"] == session and _is_orphan(s)), None)
                 or _add(seats, editor)
             )
             seat.update(editor=editor.key, session=session, paused=False, at=time.time())
+            seat.setdefault("root", self._root)
             return str(seat["name"])
 
     def end_session(self, editor: Process, session: str, *, paused: bool) -> str | None:
@@ -65,9 +68,9 @@ class Roster:
         expected = _session_in_environment()
         with self._changing() as seats:
             free = [seat for seat in seats if seat["editor"] == editor.key and not _is_served(seat)]
-            seat = (expected and _first(free, session=expected)) or _first(free)
-            seat = seat or _add(seats, editor)
-            seat.update(server=processes.own_key(), expects=expected)
+            seat = (expected and _first(free, session=expected)) or _first(free, root=self._root)
+            seat = seat or _first(free) or _add(seats, editor)
+            seat.update(server=processes.own_key(), expects=expected, root=self._root)
             return str(seat["name"])
 
     def expect_call(self, name: str, tool: str, arguments: object) -> None:
@@ -105,7 +108,8 @@ class Roster:
             if here := [seat for seat in seats if seat["editor"] == process.key]:
                 its = [seat for seat in here if session and seat["session"] == session]
                 return [seat["name"] for seat in its or here]
-        return []
+        # A sandbox hides the processes outside it.
+        return [seat["name"] for seat in seats if session and seat["session"] == session]
 
     def has_died(self, name: str) -> bool:
         seat = _first(self._seats(), name=name)
@@ -116,16 +120,7 @@ class Roster:
 
     @contextmanager
     def _changing(self) -> Iterator[list[Seat]]:
-        os.makedirs(os.path.dirname(self._path), exist_ok=True)
-        with open(self._path + ".lock", "wb") as lock:
-            for _ in range(_LOCK_SECONDS * 200):
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    time.sleep(0.005)
-            else:
-                raise OSError(f"{lock.name} is locked by another process; resume or end it")
+        with locked(self._path):
             old = time.time() - _KEEP_SECONDS
             seats = [seat for seat in self._seats() if seat["at"] > old or not _is_orphan(seat)]
             yield seats

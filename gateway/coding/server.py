@@ -25,6 +25,7 @@ from roomlog.gateway.coding.hook_input import TOOLS
 from roomlog.gateway.coding.hooks import given_name
 from roomlog.gateway.coding.repository import Worktree
 from roomlog.gateway.coding.roster import Roster
+from roomlog.gateway.coding.settings import Settings
 from roomlog.gateway.coding.tools import Tools
 from roomlog.protocol.names import check_room_name
 
@@ -45,7 +46,7 @@ class Server(MCPServer[None]):
         self._worktree = Worktree.around(folder, options)
         scheme_of(self._worktree.url)
         check_room_name(self._worktree.settings.room)
-        self._roster = Roster(self._worktree.home)
+        self._roster = Roster(self._worktree.home, self._worktree.root)
         self._editor = processes.editor()
         self._given = given_name(options)
         self._name = self._given or self._roster.for_server(self._editor)
@@ -67,6 +68,7 @@ class Server(MCPServer[None]):
         async def call(**arguments: Any) -> str:
             desk = None
             try:
+                await self._follow_settings()
                 if self._given is None:
                     caller = self._roster.caller(self._editor, tool.__name__, _ARGUMENTS.get())
                     self._name = caller or self._name
@@ -84,6 +86,21 @@ class Server(MCPServer[None]):
             return _with_losses(desk, reply, hint=tool.__name__ not in ("briefing", "read_news"))
 
         return call
+
+    async def _follow_settings(self) -> None:
+        """Hooks read them afresh. A server that did not would reserve where no hook looks."""
+        old = self._worktree
+        if Settings(old.home, old.options).stored == old.settings.stored:
+            return
+        new = Worktree(old.root, old.git, old.options)
+        if _names(new) == _names(old):
+            vars(old.settings).update(vars(new.settings))
+            return
+        async with self._opening:
+            if self._worktree is old:
+                desks, self._desks, self._worktree = self._desks, {}, new
+                for _, stack in desks.values():
+                    await stack.aclose()
 
     async def _desk(self, name: str) -> Desk:
         """Opened on demand, and again after a failure: the log may be away at the start."""
@@ -106,6 +123,7 @@ class Server(MCPServer[None]):
                         await self._desks.pop(name)[1].aclose()
             for name in {self._name, *self._desks}:
                 try:
+                    await self._follow_settings()
                     await self._desk(name)
                 except _EXPECTED as error:
                     logger.warning("%s cannot join the room: %s", name, error)
@@ -135,6 +153,11 @@ class Server(MCPServer[None]):
         with suppress(BrokenPipeError):
             for task in done:
                 task.result()
+
+
+def _names(worktree: Worktree) -> tuple[object, ...]:
+    """All that decides which lease a path means."""
+    return worktree.url, worktree.settings.room, worktree.prefix, worktree.ignores_case
 
 
 def _explained(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ DEFAULTS: dict[str, Any] = {
 CHOICES = {"worktrees": ("shared", "separate"), "case": ("auto", "ignore", "match")}
 VARIABLES = {name: f"ROOMLOG_{name.upper()}" for name in DEFAULTS}
 _MOST_SECONDS = 7 * 86_400
+_RELATIVE_FILE = r"(?i)sqlite:(?:(?!/|~/)|///+\.\.?/)"
 
 
 class Settings:
@@ -61,6 +63,11 @@ def _stored(path: str) -> dict[str, Any]:
 def _checked(name: str, source: str, value: Any) -> Any:
     if name in CHOICES and value not in CHOICES[name]:
         raise ValueError(f"{source} is {value!r}; it must be {' or '.join(CHOICES[name])}")
+    if name == "url" and re.match(_RELATIVE_FILE, str(value)):
+        raise ValueError(
+            f"{source} is {value!r}, which is another log in each folder that an agent works in; "
+            "write sqlite:///ABSOLUTE/PATH"
+        )
     if not name.endswith("_seconds"):
         return str(value)
     try:

@@ -35,6 +35,8 @@ async def take(desk: Desk, task_id: str | None) -> Task:
     handed_over = await _make_way(desk, task) if task is not None else []
     claim = {"type": "task.claim", "lease_seconds": desk.agent.settings.lease_seconds}
     verdict = await desk.ask(claim | ({"task_id": task_id} if task_id else {}))
+    if verdict.code == "no_task" and (ours := _behind_own_paths(desk)) is not None:
+        return await take(desk, ours.id)
     if not verdict.ok:
         refusal = _refusal(desk, verdict, task_id)
         if handed_over:
@@ -105,13 +107,22 @@ def _token(desk: Desk, task: Task) -> int | None:
 
 async def _make_way(desk: Desk, task: Task) -> list[str]:
     """Release the agent's own reservations of the task's paths, which the claim takes over."""
-    leases = holdings.holders(desk.state, task.resources)
+    inside = _only_own_in_the_way(desk, task)
+    return await reservations.release(desk, inside) if inside else []
+
+
+def _only_own_in_the_way(desk: Desk, task: Task) -> list[str]:
     if task.state != "open" or holdings.waiters(desk.state, task.resources):
         return []
-    if not leases or any(lease.holder != desk.name or lease.task_id for lease in leases):
+    leases = holdings.holders(desk.state, task.resources)
+    if any(lease.holder != desk.name or lease.task_id for lease in leases):
         return []
-    inside = [n for lease in leases for n in lease.resources if covers(task.resources, n)]
-    return await reservations.release(desk, inside) if inside else []
+    return [name for lease in leases for name in lease.resources if covers(task.resources, name)]
+
+
+def _behind_own_paths(desk: Desk) -> Task | None:
+    tasks = (task for task in desk.state.tasks.values() if not task.capabilities)
+    return next((task for task in tasks if _only_own_in_the_way(desk, task)), None)
 
 
 def _own_paths(desk: Desk, task: Task) -> list[str]:

@@ -91,8 +91,9 @@ class Tools:
         return f"{done} Released {self._shown(freed)}." if freed else done
 
     async def reserve(self, paths: Paths, purpose: Text = "", wait_seconds: Wait = 0) -> str:
-        """Reserve files, folders or globs, all or none, so that no other agent can edit them. A
-        glob reserves its whole folder. With wait_seconds, queue for what is held."""
+        """Reserve files, folders or globs, all or none, so that no other agent can edit them. Paths
+        are absolute or from the project's folder. A glob reserves its whole folder. With
+        wait_seconds, queue for what is held."""
         desk = self._desk()
         if not paths:
             raise Declined("name at least one path")

@@ -5,6 +5,7 @@ since it did, what it has lost and what was said to it. Any of its processes may
 and save it: every version is a true fold, so they need no lock.
 """
 
+from typing import Any
 from zlib import crc32
 
 import msgspec
@@ -14,7 +15,8 @@ from roomlog.bus.history import restore
 from roomlog.bus.log import Log
 from roomlog.gateway.coding import holdings, wording
 from roomlog.gateway.coding.agent import Agent
-from roomlog.gateway.coding.files import FORMAT, read_bytes, write_bytes, write_notes
+from roomlog.gateway.coding.files import FORMAT, read_bytes, read_notes, write_bytes, write_notes
+from roomlog.gateway.coding.receipt import told_of_tasks
 from roomlog.gateway.coding.repository import is_within
 from roomlog.protocol import snapshot
 from roomlog.protocol.codec import decode_object
@@ -62,17 +64,28 @@ class Trail:
         return self.last.position if self.last else 0
 
     async def open(self, log: Log) -> None:
+        receipt = read_notes(self.agent.file("receipt"))  # often newer than the saved trail
         end = await log.last_position()
         if not await self._resume(log, end):
             self.state, self.last = await restore(log)
-            had, old = self.memory.had, self.memory
+            had, old = self.memory.had | dict.fromkeys(receipt.get("held", ())), self.memory
             await self._fold_anew(log, end)
             if had:
                 if old.room_id == self.memory.room_id:
                     self.memory = old
                 self.memory.had = had
                 self.skip()
+            self._note_unseen_losses(receipt)
         await self.read_to(log, end)
+
+    def _note_unseen_losses(self, receipt: dict[str, Any]) -> None:
+        name = self.agent.name
+        still = {lease.task_id for lease in holdings.held_by(self.state, name)}
+        for task_id in receipt.get("tasks", ()):
+            if task_id not in still:
+                self.lose(Event("lease.lapsed", task_id), _UNSEEN)
+        if gone := holdings.lacking(self.state, name, receipt.get("held", ())):
+            self.lose(Event("lease.lapsed", resources=(*gone,)), _UNSEEN)
 
     async def _resume(self, log: Log, end: int) -> bool:
         notes, _, saved = (read_bytes(self.agent.file("trail")) or b"").partition(b"\n")
@@ -134,10 +147,10 @@ class Trail:
 
     def lose(self, event: Event, why: str) -> None:
         if event.task_id is not None:
-            what = f"task {wording.label(event.task_id)}"
+            what = _TASK + wording.label(event.task_id)
         else:
             what = wording.paths(self.agent.worktree, event.resources) or "a lease"
-        self.memory.losses.append(Item(self.state.position, what, why))
+        self.memory.losses.append(Item(max(self.state.position, 1), what, why))
         del self.memory.losses[:-_MOST_NEWS]
 
     def skip(self) -> None:
@@ -201,10 +214,27 @@ class Trail:
         if groups:
             self.agent.mark_told(room_id, losses=self.position)
         return [
-            f"LOST: you no longer hold {wording.clip('; '.join(what), 600)} ({why}). Others may "
+            f"LOST: you no longer hold {wording.listed(what, 600)} ({why}). Others may "
             "have worked on it: take or reserve it again, and read it again, before you go on."
             for why, what in list(groups.items())[-3:]
         ]
+
+    def tell_lost_tasks(self) -> list[str]:
+        """For an edit: an agent may call no tool for hours, while another does the same task."""
+        room_id = self.memory.room_id
+        told = told_of_tasks(self.agent.told(room_id))
+        lost = [loss for loss in self._lost_tasks() if loss.position > told]
+        if not lost:
+            return []
+        self.agent.mark_told(room_id, tasks=lost[-1].position)
+        return [
+            f"you no longer hold {wording.listed([loss.agent for loss in lost], 600)} "
+            f"({lost[-1].text}), and another agent may have it. Call the roomlog tool `take_task` "
+            "to carry on with it. If this edit is for something else, repeat it."
+        ]
+
+    def _lost_tasks(self) -> list[Item]:
+        return [loss for loss in self.memory.losses if loss.agent.startswith(_TASK)]
 
     def unread(self) -> list[Item]:
         told = self.agent.told(self.memory.room_id).get("messages", 0)
@@ -221,15 +251,15 @@ class Trail:
         if self.last is None:
             return
         state, name, short = self.state, self.agent.name, micros(self.agent.settings.lease_seconds)
-        due = [
-            lease.deadline - lease.length + min(short, lease.length) // 2
-            for lease in holdings.held_by(state, name)
-        ]
+        held = holdings.held_by(state, name)
+        due = [lease.deadline - lease.length + min(short, lease.length) // 2 for lease in held]
         receipt = {
             "room_id": self.memory.room_id,
             "position": self.position,
             "entry": [self.last.ts, crc32(self.last.body)],
             "held": holdings.writable(state, name),
+            "tasks": [lease.task_id for lease in held if lease.task_id],
+            "task_lost_at": max((loss.position for loss in self._lost_tasks()), default=0),
             "good_for": min(due, default=0) - state.clock,
             "changes": {path: change.position for path, change in self.memory.changes.items()},
         }
@@ -237,3 +267,5 @@ class Trail:
 
 
 _UNREAD = "the part of the log that would say is gone"
+_UNSEEN = "the log was recreated, or that part of it cannot be read"
+_TASK = "task "  # a path with a space in it starts with a tag

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 from roomlog.gateway.coding.repository import Worktree
@@ -11,6 +12,9 @@ from roomlog.protocol.state import RoomState
 from roomlog.protocol.times import whole_seconds
 
 _MOST_NAMES = 8
+_MOST_WORDS = 6
+# A sentence needs no spaces: it may be in_snake_case, InCamelCase or in a script that has none.
+_WORD = re.compile(r"[0-9a-f]{8}\b|[A-Z]?[a-z]{1,12}|[A-Z]{1,12}|[^\x00-\x7f]")
 
 
 def clip(text: str, limit: int) -> str:
@@ -31,9 +35,19 @@ def untrusted(value: Any, limit: int = 200, *, lines: bool = False) -> str:
 
 
 def label(text: str) -> str:
-    """An id or a path: bare if it is one word, since a sentence could pass for ours."""
+    """An id or a path: bare only if it is too short for a sentence, which could pass for ours."""
     plain = len(text) <= 120 and all(c.isalnum() or c in "./_-@:+[]()" for c in text)
-    return text if plain else untrusted(text)
+    return text if plain and len(_WORD.findall(text)) <= _MOST_WORDS else untrusted(text)
+
+
+def listed(items: Sequence[str], limit: int) -> str:
+    """As many as fit, each whole: a cut could fall between a pair of tags."""
+    kept = [
+        item for item, size in zip(items, accumulate(map(len, items)), strict=True) if size <= limit
+    ]
+    if len(kept) == len(items):
+        return "; ".join(kept)
+    return "; ".join([*kept, f"{len(items) - len(kept)} {'more ' if kept else ''}of your leases"])
 
 
 def labels(names: Sequence[str], most: int = _MOST_NAMES) -> str:

@@ -93,3 +93,17 @@ def test_a_server_never_takes_the_call_of_an_agent_that_has_its_own(roster, one,
     roster.for_session(one, "s")
     roster.expect_call(roster.for_session(two, "t"), "briefing", {})
     assert roster.caller(one, "briefing", {}) is None
+
+
+def test_a_conversation_meets_the_server_of_its_own_worktree(tmp_path, one):
+    here, there = Roster(str(tmp_path), "/here"), Roster(str(tmp_path), "/there")
+    servers = here.for_server(one), there.for_server(one)
+    assert there.for_session(one, "t") == servers[1]
+    assert here.for_session(one, "s") == servers[0]
+
+
+def test_a_commit_from_a_sandbox_is_known_by_its_session(roster, monkeypatch):
+    name = roster.for_session(Process(os.getpid(), 1, "unseen", ["claude"]), "s")
+    assert roster.behind_this_command() == []
+    monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", "s")
+    assert roster.behind_this_command() == [name]

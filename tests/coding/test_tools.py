@@ -224,9 +224,10 @@ async def test_a_server_outlives_its_log(repo):
             (repo / ".git/roomlog" / name).unlink()
 
         async def rejoined():
-            return "You hold nothing" in await a("briefing", fails=None)
+            briefing = await a("briefing", fails=None)
+            return "You hold nothing" in briefing and briefing
 
-        await eventually(rejoined)
+        assert (await eventually(rejoined)).startswith("LOST: you no longer hold src (the log was")
         assert (await a("reserve", paths=["src"])).startswith("Reserved src.")
 
 
@@ -246,3 +247,44 @@ async def test_a_server_outlives_its_log(repo):
 async def test_a_mistake_is_explained(repo, tool, arguments, cause):
     async with served(repo, "a") as a:
         assert cause in await a(tool, fails=True, **arguments)
+
+
+async def test_an_edit_is_stopped_once_when_its_agent_has_lost_a_task(repo):
+    async with served(repo, "a") as a:
+        cancelled = id_in(await a("add_task", title="One"))
+        await a("take_task")
+        await a("reserve", paths=["src"])
+        assert (await a.desk.ask({"type": "task.cancel", "task_id": cancelled})).ok
+        await a.desk.ask({"type": "room.tick"})  # so that the receipt is from after the loss
+        assert f"no longer hold task {cancelled}" in pre_edit(repo, "a", "src/auth.py")
+        assert pre_edit(repo, "a", "src/auth.py") == ""
+        assert "LOST" in await a("briefing")
+
+        idled = id_in(await a("add_task", title="Two"))
+        await a("take_task")
+        os.utime(a.desk.agent.file("active"), (0, 0))
+        await eventually(lambda: not a.desk.state.leases)
+        assert f"task {idled} (you were idle" in pre_edit(repo, "a", "src/auth.py")
+
+
+async def test_the_oldest_task_is_not_withheld_for_the_takers_own_file(repo):
+    async with served(repo, "a") as a:
+        task = id_in(await a("add_task", title="One", paths=["src"]))
+        await a("reserve", paths=["src/auth.py"])
+        assert f"You have task {task}" in await a("take_task")
+
+
+@pytest.mark.parametrize("setting", [("--room", "next"), ("--worktrees", "separate")])
+async def test_a_running_server_follows_a_change_of_settings(repo, setting):
+    async with served(repo, "a") as a:
+        init(repo, "--editor", "claude", *setting)
+        await a("reserve", paths=["src"])
+        assert "held by a" in pre_edit(repo, "b", "src/auth.py")
+
+
+async def test_a_new_idle_limit_costs_a_running_server_nothing(repo):
+    async with served(repo, "a") as a:
+        await a("reserve", paths=["src"])
+        init(repo, "--editor", "claude", "--idle-seconds", "5000")
+        assert "Your paths:\n- src" in await a("briefing")
+        assert a.desk.agent.settings.idle_seconds == 5000

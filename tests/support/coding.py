@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from roomlog.gateway.coding import hooks
 from roomlog.gateway.coding.hook_input import HookInput
 
 ROOMLOG = str(Path(sys.executable).with_name("roomlog"))
-RECORDED = Path(__file__).parent.parent / "coding" / "inputs"
+INPUTS = Path(__file__).parent.parent / "coding" / "inputs"
 
 
 class Outcome(NamedTuple):
@@ -43,15 +44,15 @@ def init(folder, *options):
 
 def hook_input(name, folder, session="s-1", path=""):
     """A sample from tests/coding/inputs, with its placeholders filled in."""
-    text = (RECORDED / f"{name}.json").read_text()
+    text = (INPUTS / f"{name}.json").read_text()
     for key, value in (("CWD", folder), ("SESSION", session), ("FILE", path)):
         text = text.replace(f"@{key}@", json.dumps(str(value))[1:-1])
     return json.loads(text)
 
 
-def pre_edit(folder, agent, path, sample="claude-edit"):
+def pre_edit(folder, agent, path, sample="claude-edit", **changes):
     """The hook's work in this process. Returns why it blocks; empty if it does not."""
-    given = HookInput(json.dumps(hook_input(sample, folder, path=path)).encode())
+    given = HookInput(json.dumps(hook_input(sample, folder, path=path) | changes).encode())
     return "\n".join(hooks.pre_edit(given, {"agent": agent}))
 
 
@@ -70,6 +71,7 @@ class Editor:
         given = hook_input(sample, self.folder, self.session, path) | changes
         settings = json.loads((self.folder / ".claude/settings.json").read_text())
         [group] = settings["hooks"][given["hook_event_name"]]
+        assert re.search(group.get("matcher", ""), given.get("tool_name", ""))
         return await self.shell(group["hooks"][0]["command"], json.dumps(given))
 
     async def edit(self, path, text="edited\n"):
