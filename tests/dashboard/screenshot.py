@@ -17,7 +17,7 @@ def main(path, scheme="light"):
         chromium() as driver,
     ):
         page = Page(driver)
-        page.resize(1360, 1000, scale=1.5)
+        page.resize(1400, 1010, scale=1.5)
         page.prefer(scheme)
         token = asyncio.run(issue(log_url, "ana", role="operator"))
         driver.get(f"{gateway.url}/#token={token}&room=release")

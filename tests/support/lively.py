@@ -6,7 +6,7 @@ from roomlog.protocol.rules import judge
 from roomlog.protocol.times import SECOND
 from support.transcript import Transcript
 
-SECONDS = 49
+SECONDS = 53
 _PAGES = "install quickstart leases fences votes barriers gateway metrics storage upgrades faq cli"
 
 
@@ -101,7 +101,7 @@ def lively_room():
                 required_steps=["draft", "check"],
             )
         post("lead-a", "task.announce", task_id="publish", depends_on=["docs/index", "changelog"])
-        yield 38
+        yield 42
         roster = [*writers, "coder-auth", "coder-api"]
         post(
             "lead-b", "barrier.open", phase="drafts-ready", roster=roster, expires_at=room.later(95)
