@@ -16,6 +16,7 @@ from roomlog.agents.link import Link
 from roomlog.agents.outbox import Fields
 from roomlog.agents.values import copy_of, returned_model, to_json
 from roomlog.protocol import model
+from roomlog.protocol.codec import InvalidMessage
 from roomlog.protocol.messages import MAX_TEXT
 from roomlog.protocol.verdicts import LateResult, Step
 
@@ -117,7 +118,10 @@ class Task(Held):
             if not once:
                 await self._log(name, "failed", describe_error(error))
             raise
-        return await self._log(name, "succeeded", result)
+        try:
+            return await self._log(name, "succeeded", result)
+        except InvalidMessage as error:  # another attempt would repeat the effect, and end alike
+            raise Park(f"step {name} ran, but its result cannot be logged: {error}") from error
 
     async def _run(self, name: str, effect: Callable[[], Any]) -> Any:
         if threads.is_async(effect):

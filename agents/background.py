@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
+from contextvars import Context
 from typing import Any
 
 
@@ -14,11 +15,11 @@ class Background:
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, work: Coroutine[Any, Any, None], context: Context | None = None) -> None:
         if self._stopped:
             work.close()
             return
-        task = asyncio.create_task(work)
+        task = asyncio.create_task(work, context=context)
         self._tasks[task] = None
         task.add_done_callback(self._done)
 

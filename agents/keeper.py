@@ -9,6 +9,7 @@ from math import inf
 from roomlog.agents.alarm import Alarm
 from roomlog.agents.errors import Deposed, LeaseLost
 from roomlog.agents.outbox import Fields, Outbox
+from roomlog.bus.errors import LogUnreachable
 from roomlog.bus.reader import Listener, Reader
 from roomlog.protocol import messages as wire
 from roomlog.protocol.entry import position_of
@@ -20,6 +21,7 @@ RENEW_AFTER = 1 / 3
 MARGIN = 0.1  # the holder stops this much early, for clock drift and for the time it takes to stop
 _LEAST_USABLE = 0.3
 
+_LEFT = "this agent left the room"
 _GRANTING = (wire.LeaseAcquire, wire.TaskClaim, wire.CoordinatorHeartbeat)
 
 logger = logging.getLogger("roomlog")
@@ -75,11 +77,19 @@ class Keeper(Listener):
         self._loop = asyncio.get_running_loop()
         self._alarm = Alarm(self._tend)
         self.holdings: dict[str, Holding] = {}
+        self.gave_up = False  # a request was cancelled, and may yet be granted
+        self._leaving = False
 
     async def request(self, holding: Holding, fields: Fields, timeout: float | None) -> Verdict:
         """Ask for a lease. Whatever happens next, the caller must `end` the holding."""
+        if self._leaving:
+            raise LogUnreachable(f"room {self._reader.log.room!r} has been left")
         fields["session"] = self._session
-        return await self._outbox.ask(fields, timeout, on_verdict=partial(self._bind, holding))
+        try:
+            return await self._outbox.ask(fields, timeout, on_verdict=partial(self._bind, holding))
+        except asyncio.CancelledError:
+            self.gave_up = True
+            raise
 
     async def settled(self, holding: Holding) -> bool:
         """Wait until the holding can be used, or never will be, and say which."""
@@ -115,6 +125,10 @@ class Keeper(Listener):
         if (farewell := self.let_go(holding, refund=refund)) is not None:
             self._outbox.tell(farewell)
 
+    def drop(self, holding: Holding, why: str) -> None:
+        """Stop renewing, and interrupt the holder."""
+        self._lose(holding, holding.loss(why))
+
     def let_go(self, holding: Holding, *, refund: bool) -> Fields | None:
         """Stop renewing. Returns the message that gives the holding back, if one is needed."""
         if holding.ended:
@@ -132,14 +146,16 @@ class Keeper(Listener):
 
     def interrupt_all(self) -> list[Fields]:
         """Tell every holder that the room is being left. Returns the messages that release."""
-        farewells = []
+        self._leaving, farewells = True, []
         for holding in list(self.holdings.values()):
-            holding.error = holding.loss("this agent left the room")
+            holding.error = holding.loss(_LEFT)
             farewells.append(self.let_go(holding, refund=not holding.usable))
         return [farewell for farewell in farewells if farewell is not None]
 
     def _bind(self, holding: Holding, verdict: Verdict, sent_at: float) -> None:
-        if verdict.ok and not holding.ended:
+        if self._leaving:  # left unbound, it is released like any grant that was given up
+            self._lose(holding, holding.loss(_LEFT))
+        elif verdict.ok and not holding.ended:
             holding.request, holding.confirmed_at = verdict.id, sent_at
             holding.epoch = verdict.epoch or 0
             self.holdings[verdict.id] = holding

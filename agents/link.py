@@ -119,4 +119,6 @@ class Link:
         await self.outbox.flush()
         if self._present:
             self.outbox.tell({"type": "member.leave"})
-            await self.outbox.flush()
+        elif self.keeper.gave_up:  # reading up to this shows any grant that must be given back
+            self.outbox.tell({"type": "room.tick"})
+        await self.outbox.flush()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +58,7 @@ class Pool(Listener):
         self._alone = False  # a suspect is running, and nothing may run beside it
         self._idle_since = link.loop.time()
         self._finishing = False
+        self._context = copy_context()  # each handler gets a copy, whatever set its claim off
 
     async def run(self) -> int:
         link = self._link
@@ -124,7 +126,8 @@ class Pool(Listener):
                     return
                 self._busy += 1
                 self._claiming += 1
-                self._slots.spawn(self._serve(task.id if backlog == 1 else None))
+                serving = self._serve(task.id if backlog == 1 else None)
+                self._slots.spawn(serving, self._context.copy())
 
     def _stop_if_idle(self) -> None:
         if self._job.idle_seconds is not None and not self._busy:
@@ -214,27 +217,54 @@ class Pool(Listener):
                 task.payload = copy_of(task.payload, job.payload_model)
             except ValueError as error:
                 return {"type": "task.fail", "error": describe_error(error), "retry": False}
-        limit = asyncio.timeout(job.time_limit_seconds)
+        limit, cut_off = asyncio.timeout(job.time_limit_seconds), None
+        if (due := limit.when()) is not None:
+            cut_off = self._link.loop.call_at(due + holding.length, self._cut_off, task, holding)
         try:
             with Interrupt(self._link, holding):
                 async with limit:
                     return {"type": "task.complete", "result": await job.handler(task)}
-        except Park as error:
-            return {"type": "task.fail", "error": fit_text(str(error)), "park": True}
-        except GiveUp as error:
-            return {"type": "task.fail", "error": fit_text(str(error)), "retry": False}
         except (Exception, asyncio.CancelledError) as error:
             current = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and current and current.cancelling():
                 raise
-            self._link.keeper.notice_expiry(holding)
-            if holding.ended and isinstance(error, LeaseLost):
-                return None
-            text = describe_error(error)
-            if limit.expired():
-                text = f"it ran past its time limit of {job.time_limit_seconds:g} s"
-            logger.warning("task %r failed: %r", task.id, text, exc_info=not limit.expired())
-            return {"type": "task.fail", "error": text}
+            return self._failure(task, holding, _cause(error), timed_out=limit.expired())
+        finally:
+            if cut_off is not None:
+                cut_off.cancel()
+
+    def _failure(
+        self, task: Task, holding: Holding, error: BaseException, *, timed_out: bool
+    ) -> Fields | None:
+        if isinstance(error, Park):
+            return {"type": "task.fail", "error": fit_text(str(error)), "park": True}
+        if isinstance(error, GiveUp):
+            return {"type": "task.fail", "error": fit_text(str(error)), "retry": False}
+        self._link.keeper.notice_expiry(holding)
+        if holding.ended and isinstance(error, LeaseLost):
+            return None
+        text = self._overrun() if timed_out else describe_error(error)
+        logger.warning("task %r failed: %r", task.id, text, exc_info=not timed_out)
+        return {"type": "task.fail", "error": text}
+
+    def _overrun(self) -> str:
+        return f"it ran past its time limit of {self._job.time_limit_seconds:g} s"
+
+    def _cut_off(self, task: Task, holding: Holding) -> None:
+        """The handler was cancelled a lease ago, and has swallowed that or hangs in clean-up."""
+        if not holding.ended:
+            text = f"{self._overrun()}, and did not stop when it was cancelled"
+            self._link.keeper.drop(holding, text)
+            failure = {"type": "task.fail", "task_id": task.id, "token": task.token}
+            self._link.outbox.tell(failure | {"error": text}, holding.length)
+
+
+def _cause(error: BaseException) -> BaseException:
+    """A `TaskGroup` wraps errors. Parking goes first, since it means that an effect is in doubt."""
+    if not isinstance(error, BaseExceptionGroup):
+        return error
+    causes = [_cause(each) for each in error.exceptions]
+    return min(causes, key=lambda each: (not isinstance(each, Park), not isinstance(each, GiveUp)))
 
 
 def _is_suspect(task: model.Task) -> bool:
