@@ -10,7 +10,9 @@ from roomlog.agents.keeper import Holding
 from roomlog.agents.link import Link
 from roomlog.agents.outbox import Fields
 from roomlog.bus.errors import LogUnreachable
+from roomlog.protocol.entry import position_of
 from roomlog.protocol.messages import Mode
+from roomlog.protocol.names import normalise_resource
 
 _UNUSABLE_GRANTS = 3
 
@@ -34,6 +36,7 @@ class LeaseRequest:
     def __init__(self, link: Link, fields: Fields, wait_seconds: float) -> None:
         self._link, self._fields, self._wait_seconds = link, fields, wait_seconds
         self._scope: Scope | None = None
+        self._inherited: list[str] = []  # the requests behind the leases of parent processes
 
     def __await__(self) -> Generator[Any, None, Lease]:
         return self._acquire().__await__()
@@ -83,12 +86,27 @@ class LeaseRequest:
         fields = dict(self._fields)
         if wait:
             fields["wait_seconds"] = wait
-        # Showing the lease around this call lets it pass the waiters which that lease blocks.
-        for link, outer in INSIDE.get():
-            if link is self._link and outer.resources and not outer.ended:
-                fields["token"] = outer.token
-                break
+        if (token := self._token_to_show()) is not None:
+            fields["token"] = token
         return fields
+
+    def _token_to_show(self) -> int | None:
+        """Showing a lease around this call lets it pass the waiters which that lease blocks."""
+        link, state = self._link, self._link.state
+        ours = [held.request for via, held in INSIDE.get() if via is link and not held.ended]
+        around = [
+            lease
+            for request in (*self._inherited, *ours)
+            if (lease := state.leases.get(position_of(request))) is not None
+            and lease.holder == link.agent
+            and lease.token is not None
+            and lease.resources
+        ]
+        if len(around) > 1 and state.queue.size:  # a message can show only one
+            names = tuple(map(normalise_resource, self._fields["resources"]))
+            ahead = state.queue.conflicts(names, self._fields.get("mode", "exclusive")).keys()
+            around.sort(key=lambda it: -len(ahead & state.queue.conflicts(it.resources, it.mode)))
+        return around[0].token if around else None
 
     async def _settled(self, holding: Holding, deadline: float) -> bool:
         link = self._link

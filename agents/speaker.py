@@ -7,6 +7,7 @@ from typing import Any, Literal
 from roomlog.agents.barriers import Barrier
 from roomlog.agents.decisions import Decision
 from roomlog.agents.errors import Refused
+from roomlog.agents.fence import refuse_shared
 from roomlog.agents.held import Held
 from roomlog.agents.outbox import Fields
 from roomlog.agents.tasks import TaskHandle
@@ -101,6 +102,8 @@ class Speaker:
 
     async def put(self, key: str, value: Any, *, version: int, fence: Held | None = None) -> int:
         """Write `value` if `key` is still at `version` (0 for new), and return its new version."""
+        if fence is not None:
+            refuse_shared(fence, f"the record {key!r}")
         fields = {"type": "record.put", "key": key, "value": value, "version": version}
         await self._behind(fence).say(fields)
         return version + 1
@@ -180,7 +183,11 @@ class Speaker:
         return Barrier(self._voice, phase)
 
     def _behind(self, fence: Held | None) -> Voice:
-        return self._voice if fence is None else Voice(self._link, fence._holding)
+        if fence is None:
+            return self._voice
+        if not isinstance(fence, Held):
+            raise TypeError(f"`fence` takes a lease, a task or a leader, not {fence!r}")
+        return self._voice.behind(fence._holding)
 
 
 def _needs(

@@ -12,7 +12,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 from roomlog.agents import threads
 from roomlog.agents.held import INSIDE, Interrupt
 from roomlog.agents.values import check_seconds
-from roomlog.bus.errors import RoomlogError
+from roomlog.bus.errors import LogUnreachable
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -20,7 +20,9 @@ P = ParamSpec("P")
 _POLL_SECONDS = 0.5  # a loop that closes tells nobody
 
 
-class RoomLeft(RoomlogError):
+class RoomLeft(LogUnreachable):
+    """To users a `LogUnreachable`, which is what a call to an async room raises after leaving."""
+
     def __str__(self) -> str:
         return "this agent has left the room"
 

@@ -15,16 +15,23 @@ class Voice:
     def __init__(self, link: Link, holding: Holding | None = None) -> None:
         self.link = link
         self._holding = holding
+        self._seat = holding if holding is not None and holding.kind == "seat" else None
+
+    def behind(self, holding: Holding) -> "Voice":
+        """With that holding's token. A leader's epoch stays, so that both must be live."""
+        voice = Voice(self.link, holding)
+        voice._seat = self._seat or voice._seat
+        return voice
 
     async def say(self, fields: Fields) -> Verdict:
-        holding = self._holding
-        if holding is not None:
-            fields["token"] = holding.token
-            if holding.kind == "seat":
-                fields["epoch"] = holding.epoch
+        if self._holding is not None:
+            fields["token"] = self._holding.token
+        if self._seat is not None:
+            fields["epoch"] = self._seat.epoch
         verdict = await self.link.outbox.ask(fields, self.link.timeout)
-        if holding is not None and verdict.code in ("stale_token", "stale_epoch"):
-            raise holding.loss(f"the room refused its {fields['type']}, {verdict.id}")
+        fences = {"stale_token": self._holding, "stale_epoch": self._seat}
+        if (lost := fences.get(verdict.code)) is not None:
+            raise lost.loss(f"the room refused its {fields['type']}, {verdict.id}")
         if not verdict.ok:
             raise Refused(verdict)
         if verdict.unknown_agents:

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import IO, Self
 
 from roomlog.agents.errors import LeaseLost
+from roomlog.agents.fence import is_shared
 from roomlog.agents.held import Held
 from roomlog.agents.keeper import MARGIN
 from roomlog.bus.errors import RoomlogError
@@ -21,6 +23,7 @@ from roomlog.cli.common import complain
 from roomlog.cli.describe import count
 
 _MOST_GRACE_SECONDS = 5.0
+_LEASES = "_ROOMLOG_LEASES"  # from one `roomlog` to another; not for users
 
 Stream = int | IO[bytes] | None
 
@@ -48,12 +51,23 @@ def wrapped_command(args: argparse.Namespace, example: str) -> list[str]:
 def environment(args: argparse.Namespace, held: Held) -> dict[str, str]:
     """So that a `roomlog` inside the command speaks in the same room, from any folder."""
     url = resolve_url(args.url)
-    return os.environ | {
+    env = os.environ | {
         "ROOMLOG_URL": f"sqlite://{sqlite_path(url)}" if scheme_of(url) == "sqlite" else url,
         "ROOMLOG_ROOM": args.room,
         "ROOMLOG_AGENT": args.agent,
         "ROOMLOG_FENCE_TOKEN": str(held.token),
+        _LEASES: " ".join([*leases_around(args), held._holding.request]),
     }
+    if is_shared(held):  # no fence could tell it from a writer's token
+        del env["ROOMLOG_FENCE_TOKEN"]
+    return env
+
+
+def leases_around(args: argparse.Namespace) -> list[str]:
+    """The requests behind the leases that this process runs under, outermost first."""
+    if os.environ.get("ROOMLOG_ROOM") != args.room:
+        return []
+    return re.findall(r"\bmsg_[1-9a-f][0-9a-f]{0,11}\b", os.environ.get(_LEASES, ""))
 
 
 class Guarded:

@@ -22,7 +22,7 @@ from roomlog.cli.common import (
 from roomlog.cli.connecting import reader_of, speaking
 from roomlog.cli.describe import listed, shorten
 from roomlog.cli.explanation import holding_line
-from roomlog.cli.guarded import CannotRun, Guarded, environment, wrapped_command
+from roomlog.cli.guarded import CannotRun, Guarded, environment, leases_around, wrapped_command
 from roomlog.cli.inputs import checked
 from roomlog.cli.progress import Progress
 from roomlog.cli.signals import Signals, die_of_interrupt
@@ -54,7 +54,7 @@ def configure_lock(parser: argparse.ArgumentParser) -> None:
         action="store_const",
         const="shared",
         default="exclusive",
-        help="let other --shared holders in too",
+        help="let other --shared holders in too; a reader gets no ROOMLOG_FENCE_TOKEN",
     )
     parser.add_argument("--note", help="shown to others (default: the program, pid and host)")
     parser.add_argument(
@@ -133,6 +133,7 @@ class _Lock:
                     wait_seconds=args.wait_seconds or 0,
                     note=self._note,
                 )
+                request._inherited = leases_around(args)
                 with Progress(lambda: self._waiting_for(room)):
                     lease = await stack.enter_async_context(request)
                 self._running = Guarded(

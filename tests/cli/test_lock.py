@@ -55,9 +55,20 @@ def test_a_held_resource_names_its_holder_and_a_waiter_gets_it_next(cli):
     assert (ran.code, ran.err) == (0, "") and int(ran.out) > token and not os.path.exists("ran")
 
 
-def test_shared_holders_overlap(cli):
-    hold(cli, "src", "--shared")
-    assert cli.run("lock", "src", "--shared", "--", "true").code == 0
+def test_shared_holders_overlap_and_get_no_token_to_write_with(cli, monkeypatch):
+    monkeypatch.setenv("ROOMLOG_FENCE_TOKEN", "7")  # as under an exclusive lock on something else
+    reader = ("lock", "src", "--shared", "--", "sh", "-c", "echo ${ROOMLOG_FENCE_TOKEN-none}; cat")
+    assert cli.start(*reader).stdout.readline() == "none\n"
+    assert vars(cli.run(*reader)) == {"code": 0, "out": "none\n", "err": ""}
+
+
+def test_a_lock_inside_a_lock_passes_the_waiter_that_the_outer_one_blocks(cli):
+    outer = cli.start("lock", "a", "--", "sh", "-c", "echo held; cat; roomlog lock b -- echo inner")
+    assert outer.stdout.readline() == "held\n"
+    waiter = cli.start("lock", "a", "b", "--wait", "--as", "bo", "--", "true")
+    cli.until(lambda state: state["queue"])
+    assert vars(finish(outer)) == {"code": 0, "out": "inner\n", "err": ""}
+    assert finish(waiter).code == 0
 
 
 def test_holders_never_overlap(cli, tmp_path):

@@ -206,3 +206,43 @@ async def test_an_escalated_barrier_waits_for_a_person(world, outcome):
     else:
         with pytest.raises(BarrierAborted):
             await waiting
+
+
+@virtual
+async def test_a_former_leaders_write_is_refused_even_behind_a_live_lease(world):
+    room = await world.join("a")
+    async with room.lease("x") as lease:
+        async with room.lead() as leader:
+            await leader.put("k", 1, version=0, fence=lease)
+        with pytest.raises(Deposed):
+            await leader.put("k", 2, version=1, fence=lease)
+    async with room.lead() as leader:
+        with pytest.raises(LeaseLost, match="the lease on x"):
+            await leader.send("note", fence=lease)
+    assert (await room.get("k")).value == 1
+
+
+@virtual
+async def test_a_shared_lease_or_a_bare_token_cannot_fence_a_record(world):
+    room = await world.join("a")
+    async with room.lease("x", mode="shared") as lease:
+        with pytest.raises(ValueError, match="a shared lease cannot write"):
+            await room.put("k", 1, version=0, fence=lease)
+        with pytest.raises(TypeError, match="a lease, a task or a leader"):
+            await room.put("k", 1, version=0, fence=lease.token)
+    assert not world.said("record.put")
+
+
+@virtual
+async def test_two_campaigns_of_one_process_lead_in_turn(world):
+    room, terms = await world.join("a"), []
+
+    async def lead():
+        async with room.lead() as leader:
+            terms.append(leader.epoch)
+            await sleep(20)
+            await leader.directive("still here")
+            terms.append(leader.epoch)
+
+    await asyncio.gather(lead(), lead())
+    assert terms == [1, 1, 2, 2]

@@ -259,3 +259,32 @@ async def test_leaving_interrupts_a_holder_and_releases(world):
     assert world.state.members["a"].left
     with pytest.raises(LogUnreachable, match="has been left"):
         await room.lease("x")
+
+
+@pytest.mark.parametrize("present", [True, False], ids=["a member", "a command"])
+@pytest.mark.parametrize("cancelled", [True, False])
+@virtual
+async def test_leaving_at_any_moment_of_a_request_leaves_nothing_held(world, present, cancelled):
+    await world.join("b")
+    for moment in range(12):
+        async with world.joined("a", present=present) as room:
+            asking = create_task(hold(room, "x"))
+            await sleep(moment * 0.0005)
+            if cancelled:
+                asking.cancel()
+                await sleep(0)
+        (outcome,) = await asyncio.gather(asking, return_exceptions=True)
+        assert isinstance(outcome, asyncio.CancelledError | LeaseLost | LogUnreachable)
+        await sleep(0.1)
+        assert not world.state.leases, moment
+    assert "lease.granted" in world.events()
+
+
+@virtual
+async def test_a_nested_lease_passes_the_waiter_that_any_lease_around_it_blocks(world):
+    room, other = await world.join("a"), await world.join("b")
+    async with room.lease("outer"), room.lease("middle"):
+        waiter = create_task(hold(other, "middle", "inner", seconds=0, wait_seconds=60))
+        await sleep(1)
+        await hold(room, "inner", seconds=0)
+    await waiter

@@ -9,7 +9,7 @@ import pytest
 from roomlog import agents
 from roomlog.agents import Deposed, LeaseLost, Refused, join_sync, sync_handles
 from roomlog.agents.sync_portal import Portal
-from roomlog.bus import RoomlogError
+from roomlog.bus import LogUnreachable
 from support.processes import python_process
 from support.waiting import eventually_sync
 
@@ -169,8 +169,8 @@ def test_leaving_ends_other_threads_calls_and_its_own_thread(memory_url, pool, r
         waiting = pool.submit(room.announce().result)
         room.leave()
     room.leave()
-    assert isinstance(waiting.exception(), RoomlogError)
-    with pytest.raises(RoomlogError, match="left the room"):
+    assert isinstance(waiting.exception(), LogUnreachable)
+    with pytest.raises(LogUnreachable, match="left the room"):
         room.status()
     assert rival.status()["leases"] == []
     eventually_sync(lambda: not thread.is_alive())
