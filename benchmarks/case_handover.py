@@ -55,10 +55,11 @@ async def run(stage: Stage) -> Result:
     if not stage.peers:
         return Result(figures)
     work = f"a lease passed among {processes} processes, in fair order"
-    ratio = min(rate_ratio(figures[0], etcd) for etcd in figures[1:])
-    return Result(
-        figures, [Target(work, ratio, "at least", 3, "x etcd's faster lock")], by_rate=True
-    )
+    targets = [
+        Target(work, rate_ratio(figures[0], etcd), "at least", 3, unit)
+        for etcd, unit in ((figures[2], "x aetcd's lock"), (figures[1], "x etcd's lock service"))
+    ]
+    return Result(figures, targets, by_rate=True)
 
 
 def _figure(name: str, turns: list[list[tuple[float, float, int]]]) -> Figure:

@@ -23,6 +23,7 @@ from stage import Stage, check
 from roomlog.agents import Room, Task, join
 
 ROOMLOG = "roomlog task, announce to result"
+APART = "roomlog task, the worker in a process of its own"
 QUEUE = "bare JetStream work queue: no token, no result"
 IN_FLIGHT = 64
 
@@ -42,18 +43,32 @@ def _task_cycle(room: Room) -> Operation:
     return operation
 
 
+async def _work_apart(line: Line, number: int, url: str) -> None:
+    async with join("apart", "worker", url) as worker:
+        line.send("ready")
+        await worker.work(_echo, concurrency=IN_FLIGHT)
+
+
 async def throughput(stage: Stage) -> Result:
-    url, (rounds, times) = stage.nats.url, stage.size((9, 3000), (2, 200))
+    url, (rounds, times) = stage.nats.url, stage.size((9, 2000), (2, 200))
     async with (
         join("bench", "producer", url) as producer,
         join("bench", "worker", url) as worker,
         bare.running(partial(worker.work, _echo, concurrency=IN_FLIGHT)),
+        crew(_work_apart, 1, url),
+        join("apart", "producer", url) as far_producer,
         bare.work_queue(url, IN_FLIGHT) as queue,
     ):
-        contenders = {ROOMLOG: _task_cycle(producer), QUEUE: queue}
+        contenders = {
+            ROOMLOG: _task_cycle(producer),
+            APART: _task_cycle(far_producer),
+            QUEUE: queue,
+        }
         figures = await take_turns(stage, contenders, rounds, times, IN_FLIGHT)
-    await audit.expect(url, "bench", {"task.completed": (rounds + 1) * times})
-    work, ratio = f"no-op tasks, {IN_FLIGHT} in flight", rate_ratio(*figures.values())
+    for room in ("bench", "apart"):
+        await audit.expect(url, room, {"task.completed": (rounds + 1) * times})
+    work = f"no-op tasks, {IN_FLIGHT} in flight"
+    ratio = rate_ratio(figures[ROOMLOG], figures[QUEUE])
     return Result(
         list(figures.values()),
         [Target(work, ratio, "at least", 0.6, "x the bare queue")],
