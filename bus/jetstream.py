@@ -1,7 +1,7 @@
 """A room's log on NATS JetStream: one server, or a cluster."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Awaitable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
@@ -18,7 +18,7 @@ from roomlog.bus.nats_connection import (
     NoResponders,
     decode_reply,
 )
-from roomlog.bus.nats_wire import Wire
+from roomlog.bus.nats_wire import Reply, Wire
 from roomlog.bus.stored import StoredLog
 from roomlog.protocol.entry import Entry, message_id
 
@@ -29,6 +29,7 @@ _POLL_SECONDS = 0.05
 _CONFIRM_SECONDS = 3.0
 _FEW_ENTRIES = 8  # cheaper to fetch one by one than through a consumer
 _ASKED_AT_ONCE = 16
+_DOUBTED = 16  # so many entries after an outage or an election are the leader's word
 _OUT_OF_SPACE = (10002, 10023, 10028, 10047)
 
 
@@ -79,7 +80,9 @@ class JetStreamLog(StoredLog):
         checks.check_append(sender, body)
         wire = await self._ready_wire()
         answer = wire.request(self._prefix + sender.encode(), body, _APPEND_SECONDS)
-        reply = await (self._elections.unless_replaced(answer) if wire.clustered else answer)
+        if wire.clustered:
+            answer = self._elections.unless_replaced(self._leave_if_silent(wire, answer))
+        reply = await answer
         try:
             return int(decode_reply(wire, reply)["seq"])
         except NoResponders:
@@ -89,6 +92,14 @@ class JetStreamLog(StoredLog):
             if error.number in _OUT_OF_SPACE or not error.passing or "maximum" in str(error):
                 raise LogUnreachable(f"{error}; check its storage and limits") from None
             raise OutcomeUnknown(str(error)) from None
+
+    async def _leave_if_silent(self, wire: Wire, answer: Awaitable[Reply]) -> Reply:
+        """A leader that is cut off goes on answering questions for a while, but stores nothing."""
+        try:
+            return await answer
+        except OutcomeUnknown:
+            self.connection.try_another(wire)
+            raise
 
     async def first_position(self) -> int:
         return (await self._check(None))[0]
@@ -152,6 +163,7 @@ class JetStreamLog(StoredLog):
                 first, last = await self._check(last_seen)
                 start = last_seen.position + 1 if last_seen else 1
                 await self._check_next(start, first, last)
+                leader = self.stream.leader
                 # It starts at the last entry seen, in case history changed since that check.
                 with _opening(self.stream, last_seen.position if last_seen else 1) as opening:
                     # A cluster that has lost a node takes appends long before it makes consumers.
@@ -165,14 +177,17 @@ class JetStreamLog(StoredLog):
                         else:
                             await asyncio.wait([opening], timeout=_POLL_SECONDS)
                     cursor, anchor, behind = await opening, last_seen, False
+                    doubted_until = start + _DOUBTED if troubled else 0
                     while True:
                         batch = await cursor.take()
                         if not batch:
                             # A consumer on a replica that is cut off stays healthy, and empty.
                             if behind:
                                 break
-                            last = (await self._check(None))[1]
-                            behind = last != (last_seen.position if last_seen else 0)
+                            seen = last_seen.position if last_seen else 0
+                            behind = (await self._check(None))[1] != seen
+                            if self.stream.leader != leader:
+                                leader, doubted_until = self.stream.leader, seen + 1 + _DOUBTED
                             continue
                         behind = False
                         if anchor:
@@ -183,12 +198,24 @@ class JetStreamLog(StoredLog):
                                 break
                         anchor = None
                         if batch:
+                            if batch[0].position < doubted_until and cursor.wire.clustered:
+                                await self._confirm(batch, doubted_until)
                             last_seen = batch[-1]
                             yield batch
             except LogUnreachable:
                 self.connection.check_open()
                 troubled = True
             await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _confirm(self, batch: list[Entry], end: int) -> None:
+        """Put the leader's entries before `end` in place of a replica's.
+
+        Just after an election, a 2.9 replica can serve what the old leader never committed.
+        """
+        count = min(len(batch), end - batch[0].position)
+        if len(true := await self._fetch_singly(batch[0].position, count)) < count:
+            raise LogUnreachable(f"a replica of room {self.room!r} is ahead of its leader")
+        batch[:count] = true
 
     async def _check(self, last_seen: Entry | None) -> tuple[int, int]:
         """The first and last positions, once the leader confirms that `last_seen` is in the log."""

@@ -91,6 +91,8 @@ class Stream:
                 self.leader = cluster["leader"] if cluster else None
                 return info
             if loop.time() >= deadline:
+                if seconds >= API_SECONDS:
+                    self.connection.try_another(self.connection.current)
                 raise LogUnreachable(f"stream {self.name} at {self.connection.where} has no leader")
             await asyncio.sleep(0.1)
 

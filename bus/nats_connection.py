@@ -168,10 +168,15 @@ class NatsConnection:
                 if isinstance(error, ApiError) and not (error.passing and wire.clustered):
                     raise
                 if loop.time() >= deadline:
-                    if wire.clustered and len(self._servers) > 1 and seconds >= API_SECONDS:
-                        wire.drop("it is cut off from its cluster")
+                    if seconds >= API_SECONDS:
+                        self.try_another(wire)
                     raise LogUnreachable(str(error)) from None
             await asyncio.sleep(0.1)
+
+    def try_another(self, wire: Wire | None) -> None:
+        """A server that is cut off from its peers still answers pings, so nothing else drops it."""
+        if wire and wire.clustered and len(self._servers) > 1:
+            wire.drop("it is cut off from its cluster")
 
     async def close(self) -> None:
         self._closed = True
