@@ -18,6 +18,8 @@ from roomlog.simulator.chaos.replicas import read_replicas
 from roomlog.simulator.chaos.site import Fault, Remains, Site
 from roomlog.simulator.chaos.warden import blocking
 
+_CATCH_UP_SECONDS = 15
+
 Harm = Callable[[list[NatsServer], Random], AbstractAsyncContextManager[None]]
 
 
@@ -93,19 +95,32 @@ class ClusterSite(Site):
         }[whom]
         async with harm(victims, rng):
             yield " ".join(server.name for server in victims)
-        # The next fault must find three replicas, or it would be an outage and not say so.
-        while not await self.has_every_replica():
-            await asyncio.sleep(0.25)
 
-    async def has_every_replica(self) -> bool:
+    async def repair(self) -> list[str]:
+        """The next fault must find three replicas, or it would be an outage and not say so."""
+        restarted, loop = [], asyncio.get_running_loop()
+        deadline = loop.time() + _CATCH_UP_SECONDS
+        while (behind := await self.replicas_behind()) != []:
+            if behind and loop.time() > deadline:
+                server = next(each for each in self.servers if each.name in behind)
+                await blocking(server.restart)
+                restarted.append(server.name)
+                deadline = loop.time() + _CATCH_UP_SECONDS
+            await asyncio.sleep(0.25)
+        return restarted
+
+    async def replicas_behind(self) -> list[str] | None:
+        """None if there is no leader to say."""
         try:
             async with await JetStreamLog.open(self.url, ROOM, create=False) as log:
                 info = await log.stream.info() or {}
         except LogUnreachable:
-            return False
+            return None
         peers = info.get("cluster", {}).get("replicas", ())
-        current = [peer for peer in peers if peer["current"] and not peer.get("offline")]
-        return len(current) == len(self.servers) - 1
+        current = {peer["name"] for peer in peers if peer["current"] and not peer.get("offline")}
+        return [
+            each.name for each in self.servers if each.name not in {*current, log.stream.leader}
+        ]
 
     @asynccontextmanager
     async def _killed(self, servers: list[NatsServer], rng: Random) -> AsyncIterator[None]:

@@ -147,6 +147,12 @@ class Conductor:
                 stalls.append(f"once it had healed, {self._missing}")
             this.everyone_seconds = everyone and everyone - healed
         this.recovery_seconds = recovered and recovered - this.at
+        try:
+            async with asyncio.timeout(2 * patience):
+                this.restarted = await self._site.repair() if everyone else []
+        except TimeoutError:
+            stalls.append(f"a replica was still behind after {2 * patience:g} s")
+            everyone = None
         this.stall = "; ".join(stalls)
         self._on_round(this)
         return everyone is not None

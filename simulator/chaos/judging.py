@@ -33,6 +33,7 @@ class Round(msgspec.Struct):
     recovery_seconds: float | None = None  # from the fault until the room worked again
     everyone_seconds: float | None = None  # from the healing until every agent did
     stall: str = ""
+    restarted: list[str] = []  # servers whose replicas did not catch up by themselves
 
 
 @dataclass

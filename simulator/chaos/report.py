@@ -23,6 +23,7 @@ def summarize(evidence: Evidence, violations: Sequence[Violation]) -> dict[str, 
         "entries": len(evidence.entries),
         "acknowledged": len({told.position for told in evidence.stored}),
         "replicas": len(evidence.replicas),
+        "replicas_restarted": sum(len(each.restarted) for each in evidence.rounds),
         "tasks": len({deed.subject for deed in evidence.deeds if deed.what == "effect"}),
         "writes": writes[True],
         "stale_writes_refused": writes[False],
@@ -56,6 +57,8 @@ def describe_round(number: int, each: Round) -> str:
     line = (
         f"{number:4}  {each.kind:19}{each.victim:12} recovery {recovery:>7}, everyone {everyone:>7}"
     )
+    if each.restarted:
+        line += f"  (then restarted {' '.join(each.restarted)}, whose replica stayed behind)"
     return f"{line}  STALL: {each.stall}" if each.stall else line
 
 
@@ -72,6 +75,8 @@ def describe(summary: dict[str, Any]) -> Iterator[str]:
         f"{summary['tasks']:,} tasks, {summary['writes']:,} fenced writes, "
         f"{summary['stale_writes_refused']:,} stale writes refused"
     )
+    if restarted := summary["replicas_restarted"]:
+        yield f"Restarts of a server whose replica did not catch up by itself: {restarted}"
     counts: Counter[str] = Counter()
     for each in summary["violations"]:
         counts[each["check"]] += 1

@@ -49,6 +49,10 @@ class Site(ABC):
     async def remains(self, rng: Random) -> Remains:
         """Called once nothing else uses the log."""
 
+    async def repair(self) -> list[str]:
+        """Wait until the log is whole again. Returns the servers that this took a restart of."""
+        return []
+
     async def close(self) -> None:
         return None
 

@@ -10,7 +10,6 @@ from roomlog.simulator.chaos.notes import ROOM
 from roomlog.simulator.chaos.proxy import Proxy
 from roomlog.simulator.chaos.warden import Warden
 from support.logs import append_patiently
-from support.waiting import eventually
 
 
 @pytest.mark.parametrize(("lossy", "late"), [(False, b"held"), (True, b"")])
@@ -50,6 +49,7 @@ async def test_a_leader_that_is_cut_off_is_replaced(tmp_path):
                     assert await append_patiently(log, "a", b"x")
                     await log.last_position()
                     assert log.stream.leader != leader.name
-                await eventually(site.has_every_replica, 60, 0.25)
+                await site.repair()
+                assert await site.replicas_behind() == []
         finally:
             await site.close()
