@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from roomlog.simulator.faults import Fault
-from roomlog.simulator.runs import Run
+from roomlog.simulator.runs import RULES_RAISED, Run
 from roomlog.simulator.shrink import shrink
 from roomlog.simulator.timeline import timeline
 
@@ -46,7 +46,7 @@ def explain(failed: Run, command: str | None, numbers: list[int] | None = None) 
     shrunk = {
         "faults": [_fault(*pair) for pair in zip(kept, small.plan.faults, strict=True)],
         "violation": {"check": first.check, "detail": first.detail},
-        "timeline": timeline(small, first),
+        "timeline": [] if first.detail.startswith(RULES_RAISED) else timeline(small, first),
     }
     report = summarize(failed) | {"shrunk": shrunk}
     if command is not None:

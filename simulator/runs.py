@@ -23,6 +23,7 @@ from roomlog.simulator.record import Deed
 
 NO_DAMAGE = "no damage outside"
 OWN_CHECK = "the scenario's check"
+RULES_RAISED = "the rules raised"
 
 MAX_ENTRIES = 200_000
 _POLL_SECONDS = 0.5
@@ -65,7 +66,7 @@ def _judge(run: Run, *, finished: bool) -> list[Violation]:
     try:
         ledger = checkers.ledger_for(run.deeds, run.entries)
     except Exception as error:
-        return [Violation(checkers.NO_ERROR, f"the rules raised {describe_error(error)}")]
+        return [Violation(checkers.NO_ERROR, f"{RULES_RAISED} {describe_error(error)}")]
     stored_at = [at / 1e6 for at in run.stored_at]
     return checkers.audit(run.deeds, ledger, finished=finished, stored_at=stored_at)
 

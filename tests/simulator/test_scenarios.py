@@ -24,6 +24,11 @@ def test_a_keyed_effect_happens_once():
     assert len(simulate(SAMPLE / "billing.toml", range(8))) == 8
 
 
+@pytest.mark.heavy
+def test_the_room_that_the_docs_time_passes():
+    assert len(simulate(SAMPLE / "five_agents.toml", [1, 2])) == 2
+
+
 def test_an_unkeyed_effect_is_found_out(tmp_path):
     with pytest.raises(SimulationFailed, match="somebody was charged twice") as failure:
         simulate(edited(tmp_path, "billing:bill", "billing:bill_without_a_key"), range(50))
