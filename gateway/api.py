@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from roomlog.bus.errors import HistoryChanged
 from roomlog.gateway.answers import json_response, json_text_response
 from roomlog.gateway.cursor import Cursor
 from roomlog.gateway.posting import Post, Poster, check_may_write, check_size
@@ -65,8 +66,13 @@ async def _post_message(service: Service, visit: Visit, request: Request) -> Res
     limit = service.settings.max_body_bytes
     async with visit.interruptible():
         post = Post(visit.credential, await _read_body(request, limit), limit)
-    async with service.rooms.use(request.path_params["room"], create=True, catch_up=False) as room:
-        verdict = await Poster(visit, room).post(post)
+    name = request.path_params["room"]
+    try:
+        async with service.rooms.use(name, create=True, catch_up=False) as room:
+            verdict = await Poster(visit, room).post(post)
+    except HistoryChanged:  # nothing was stored, and catching up opens the room afresh
+        async with service.rooms.use(name, create=True) as room:
+            verdict = await Poster(visit, room).post(post)
     return json_response(verdict, 200 if verdict.duplicate else 201 if verdict.ok else 409)
 
 

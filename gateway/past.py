@@ -81,12 +81,14 @@ class Past(Listener):
                 except Trimmed:  # only the log's own snapshots can say what the state was
                     replay = await self._advance(_Replay(*await restore(log, position)), position)
                 yield replay
-            except Trimmed:
-                # The log keeps the entry that its base ends with, but that one's verdict is gone.
-                if base := await start_of(log):
-                    raise Trimmed(base.entry.position + 1) from None
-                raise
+            except Trimmed as trimmed:
+                raise await self.with_first_verdict(trimmed) from None
             self._paused = [replay, *self._paused][:_KEPT_REPLAYS]
+
+    async def with_first_verdict(self, trimmed: Trimmed) -> Trimmed:
+        """The log keeps the entry that its base ends with, but that one's verdict is gone."""
+        base = await start_of(self._reader.log)
+        return Trimmed(base.entry.position + 1) if base else trimmed
 
     async def _nearest(self, position: int) -> _Replay:
         best = max((each for each in self._checkpoints if each <= position), default=0)

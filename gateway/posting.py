@@ -4,7 +4,7 @@ import asyncio
 
 from roomlog.bus.checks import MAX_BODY_BYTES
 from roomlog.gateway.credentials import Credential
-from roomlog.gateway.problems import Problem
+from roomlog.gateway.problems import Problem, outcome_unknown
 from roomlog.gateway.room import Room
 from roomlog.gateway.visits import Visit
 from roomlog.protocol.codec import InvalidMessage, decode
@@ -74,7 +74,11 @@ class Poster:
         self._all_stored = asyncio.Event()
 
     async def post(self, post: Post) -> Verdict:
-        return await self._room.verdict_on(await self.append(post), self._agent, post.body)
+        folded = self._room.position
+        position = await self.append(post)
+        if position <= folded:  # what we hold there is an older log's, however alike it looks
+            raise outcome_unknown("the room's log was recreated or rolled back")
+        return await self._room.verdict_on(position, self._agent, post.body)
 
     async def append(self, post: Post) -> int:
         """One append, never repeated: only the sender knows whether a second copy is safe."""

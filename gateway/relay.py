@@ -34,7 +34,7 @@ async def _converse(service: Service, visit: Visit, socket: Socket) -> None:
     after = query.position("follow")
     create = query.text("create") == "true" and credential.role != "observer"
     place = socket.websocket.path_params["room"], after or 0, query.text("fingerprint")
-    async with service.rooms.resume(*place, create=create) as room:
+    async with service.rooms.resume(*place, create=create, raw=True) as room:
         await socket.accept()
         await socket.send(wire.encode(wire.Hello(None, credential.agent, credential.role)))
         if after is None:

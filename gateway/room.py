@@ -101,11 +101,19 @@ class Room:
             return self.reader.last
         return next(iter(await self.log.read(position - 1, 1)), None)
 
-    async def check_history(self, position: int, fingerprint: str | None) -> None:
-        """Refuse a client whose last-seen entry is not in this log (rule A6)."""
+    async def check_history(
+        self, position: int, fingerprint: str | None, *, raw: bool = False
+    ) -> None:
+        """Refuse a client whose last-seen entry is not in this log (rule A6).
+
+        A `raw` client reads entries without their verdicts.
+        """
         if position > self.position:  # a cluster's new leader may be a moment behind
             await self._reach_within(position, _CONFIRM_SECONDS)
-        entry = await self.entry(position) if fingerprint else None
+        try:
+            entry = await self.entry(position) if fingerprint else None
+        except Trimmed as trimmed:
+            raise (trimmed if raw else await self.past.with_first_verdict(trimmed)) from None
         changed = position and fingerprint and (entry is None or entry.fingerprint != fingerprint)
         if changed or position > self.position:
             raise history_changed(self.name, position)

@@ -81,12 +81,12 @@ class Rooms:
 
     @asynccontextmanager
     async def resume(
-        self, name: str, after: int, fingerprint: str | None, *, create: bool
+        self, name: str, after: int, fingerprint: str | None, *, create: bool, raw: bool = False
     ) -> AsyncIterator[Room]:
         """For a client that has read up to `after`. It never brings a deleted room back."""
         try:
             async with self.use(name, create=create and not after) as room:
-                await room.check_history(after, fingerprint)
+                await room.check_history(after, fingerprint, raw=raw)
                 yield room
         except Problem as problem:
             if problem.code == "no_such_room" and after:

@@ -8,7 +8,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from roomlog.agents import join
-from roomlog.bus import LogUnreachable, OutcomeUnknown, open_log
+from roomlog.bus import LogUnreachable, OutcomeUnknown, admin, open_log
 from roomlog.bus.history import history
 from roomlog.bus.memory import MemoryLog
 from roomlog.gateway import Gateway, Settings, service
@@ -229,3 +229,23 @@ async def test_one_of_two_gateways_is_killed_mid_run(nats_url, room_name, http, 
     assert [message["id"] for message in seen] == ids[: len(seen)]
     notes = [each for each in seen if each["type"] == "note"]
     assert [each["n"] for each in notes if "duplicate" not in each["verdict"]] == list(range(150))
+
+
+async def test_a_post_makes_a_deleted_room_anew_before_the_gateway_has_noticed(
+    nats_url, room_name, start, client_of
+):
+    client = await client_of(await start(nats_url), room=room_name)
+    for _ in range(3):
+        assert (await client.say("note"))["id"] == "msg_1"
+        await admin.delete_room(nats_url, room_name)
+
+
+async def test_a_recreated_room_never_repeats_the_old_ones_grant(
+    nats_url, room_name, start, client_of
+):
+    client = await client_of(await start(nats_url), room=room_name)
+    old = await client.say("lease.acquire", resources=["db"])
+    await admin.delete_room(nats_url, room_name)
+    await (await open_log(nats_url, room_name)).close()
+    answer = (await client.post("lease.acquire", resources=["db"])).json()
+    assert answer["code"] == "outcome_unknown" or answer["token"] > old["token"]

@@ -2,6 +2,7 @@ import json
 from random import Random
 
 import pytest
+from websockets.exceptions import InvalidStatus
 
 from roomlog.bus import Trimmed, open_log
 from roomlog.bus.compaction import compact
@@ -97,6 +98,11 @@ async def test_a_compacted_room(a, direct, tmp_path, opened_before):
         pass
     gone = await a.get("messages", after="msg_5")
     assert (gone.status_code, gone.json()["first"]) == (410, messages[-500]["id"])
+    resumed = await a.get("messages", after="msg_5", fingerprint="as read")
+    assert resumed.json() == gone.json()
+    with pytest.raises(InvalidStatus, match="410") as refusal:
+        await a.connect("stream?after=msg_5&fingerprint=x")
+    assert json.loads(refusal.value.response.body) == gone.json()
     assert (await a.get("state", at="msg_5")).status_code == 410
     assert (await a.read("messages", limit=1000))["messages"] == messages[-500:]
     async with await open_log(a.log_url, "main") as log:
