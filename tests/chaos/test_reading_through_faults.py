@@ -2,9 +2,13 @@
 
 import asyncio
 
-from roomlog.bus import LogUnreachable, open_log
+import pytest
+from msgspec.structs import replace
+
+from roomlog.bus import LogUnreachable, OutcomeUnknown, jetstream, jetstream_stream, open_log
 from roomlog.bus.jetstream_cursor import Cursor
 from support.logs import fill, following, read_all
+from support.waiting import eventually
 
 
 async def test_a_reader_keeps_up_while_no_consumer_can_be_made(nats_url, room_name, monkeypatch):
@@ -62,3 +66,61 @@ async def test_a_backlog_is_left_to_the_consumer_once_there_is_one(
             entries = await follower.reaches(400)
     assert [entry.body for entry in entries] == [b"%d" % number for number in range(400)]
     assert max(asked) <= 32
+
+
+@pytest.fixture
+async def clustered(nats_url, room_name):
+    """A log that takes its one server for two nodes of a cluster."""
+    async with await open_log(f"{nats_url},{nats_url}", room_name) as log:
+        log.connection.current.info["cluster"] = "pretended"
+        yield log
+
+
+@pytest.mark.parametrize("doubt", ["an outage", "an election"])
+async def test_a_replicas_uncommitted_entry_is_not_passed_on(clustered, monkeypatch, doubt):
+    log, real_take, taken = clustered, Cursor.take, []
+
+    async def take_from_a_wrong_replica(cursor):
+        taken.append(cursor)
+        if len(taken) == 2 and doubt == "an outage":
+            raise LogUnreachable("the connection was lost")
+        if len(taken) == 2:
+            monkeypatch.setattr(log.stream, "info", led_by_another)
+            return []
+        batch = await real_take(cursor)
+        return [replace(each, body=b"phantom") if each.position == 2 else each for each in batch]
+
+    async def led_by_another(real_info=log.stream.info, **options):
+        info = await real_info(**options)
+        log.stream.leader = "another"
+        return info
+
+    await log.append("a", b"first")
+    monkeypatch.setattr(Cursor, "take", take_from_a_wrong_replica)
+    async with following(log) as follower:
+        await eventually(lambda: len(taken) >= 3)
+        entries = await follower.reaches(await log.append("a", b"true"))
+    assert [entry.body for entry in entries] == [b"first", b"true"]
+
+
+async def test_a_server_that_stores_nothing_is_left(clustered, monkeypatch):
+    wire = clustered.connection.current
+    with monkeypatch.context() as patch:
+        patch.setattr(jetstream, "_APPEND_SECONDS", 0.05)
+        patch.setattr(wire, "publish", lambda *message: None)
+        with pytest.raises(OutcomeUnknown):
+            await clustered.append("a", b"")
+    assert wire.closed
+    assert await clustered.append("a", b"") == 1
+
+
+async def test_a_server_that_knows_no_leader_is_left(clustered, monkeypatch):
+    async def leaderless(*question):
+        return {"cluster": {"name": "pretended"}}
+
+    wire = clustered.connection.current
+    monkeypatch.setattr(clustered.stream, "call", leaderless)
+    monkeypatch.setattr(jetstream_stream, "API_SECONDS", 0.05)
+    with pytest.raises(LogUnreachable, match="has no leader"):
+        await clustered.stream.info(seconds=0.05)
+    assert wire.closed
