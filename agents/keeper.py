@@ -48,6 +48,7 @@ class Holding:
         self.finishing = False  # a message of ours is about to end it
         self.ending = ""  # the event that ended it, if one did
         self.error: LeaseLost | None = None
+        self.told = False  # a blocking holder has had that error raised at it
         self.on_change: list[Callable[[], None]] = []
 
     def stalled_for(self, now: float) -> float:

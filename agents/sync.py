@@ -117,7 +117,6 @@ class SyncTask(SyncHeld[Task]):
         self.attempt = inner.attempt
         self.resources = inner.resources
         self.required_steps = inner.required_steps
-        self._knows_it_lost = False
         self._awaited = False  # the handler turned out to be a wrapper around an `async def`
 
     @property
@@ -142,7 +141,7 @@ class SyncTask(SyncHeld[Task]):
         try:
             super().check()
         except LeaseLost:
-            self._knows_it_lost = True
+            self._holding.told = True
             raise
 
     def lost(self, timeout_seconds: float | None = None) -> Any:
@@ -173,7 +172,7 @@ class SyncTask(SyncHeld[Task]):
 
     def _report_late(self, finished: asyncio.Future[Any]) -> None:
         # What a handler returns once it knows of the loss is how it gave up, not a result.
-        if finished.cancelled() or finished.exception() is not None or self._knows_it_lost:
+        if finished.cancelled() or finished.exception() is not None or self._holding.told:
             return
         result = finished.result()
         if inspect.iscoroutine(result):

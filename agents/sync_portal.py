@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 from roomlog.agents import threads
+from roomlog.agents.errors import LeaseLost
 from roomlog.agents.held import INSIDE, Interrupt
 from roomlog.agents.values import check_seconds
 from roomlog.bus.errors import LogUnreachable
@@ -113,6 +114,9 @@ class Portal:
             raise
         if started[0].cancelled():
             raise RoomLeft
+        if isinstance(started[0].exception(), LeaseLost):
+            for _, holding in INSIDE.get():
+                holding.told |= holding.error is not None
         return started[0].result()
 
     def make(self, factory: Callable[[], T]) -> T:

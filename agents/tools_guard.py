@@ -96,7 +96,8 @@ class ToolGuard:
                 if outer.error is not None:  # the whole run is over, which no denial can mend
                     Held(link, outer).check()
             self._forget_losses(names)
-            if missing := [name for name in names if self._cover(name) is None]:
+            # Again after each wait, in which a lease around the guard may have ended.
+            while missing := [name for name in names if self._cover(name) is None]:
                 await self._acquire(missing)
                 self._forget_losses(names)
             holdings = [h for h in dict.fromkeys(map(self._cover, names)) if h is not None]

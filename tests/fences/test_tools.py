@@ -247,3 +247,20 @@ async def test_a_model_can_act_on_a_denial_raised_as_its_frameworks_retry(room, 
     async with rival.lease("taken"), guard_tools(room):
         result = await Agent(function.FunctionModel(model), tools=[save]).run("go")
     assert result.output == "saved 4"
+
+
+async def test_a_lease_that_ends_while_a_call_waits_for_another_is_taken_again(room, rival):
+    @writes("a", "b")
+    async def held():
+        return {name for lease in (await room.status())["leases"] for name in lease["resources"]}
+
+    async def queued():
+        return (await rival.status())["queue"]
+
+    in_the_way = await rival.lease("b")
+    async with guard_tools(room, wait_seconds=60):
+        async with room.lease("a"):
+            call = asyncio.create_task(held())
+            await eventually(queued)
+        await in_the_way.release()
+        assert await call == {"a", "b"}

@@ -73,13 +73,17 @@ def test_an_effect_that_ends_after_the_loss_is_adopted_and_not_run_again(room, r
     assert task.result() == "receipt"
 
 
-@pytest.mark.parametrize("looks", [False, True])
+@pytest.mark.parametrize("looks", [None, "at its task", "at the room"])
 def test_a_late_return_is_a_result_unless_the_handler_knew_of_the_loss(room, rival, pool, looks):
     threads, finish = [], threading.Event()
 
     def handler(task):
         threads.append(threading.current_thread())
         finish.wait(60)
+        if looks == "at the room":
+            with pytest.raises(LeaseLost):
+                room.status()
+            return "gave up"
         return None if looks and task.lost(0) else "late"
 
     task = room.announce()
