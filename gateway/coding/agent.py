@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from zlib import crc32
 
-from roomlog.gateway.coding.files import read_notes, write_notes
+from roomlog.gateway.coding.files import locked, read_notes, write_notes
 from roomlog.gateway.coding.repository import Worktree
 
 _KEEP_SECONDS = 7 * 86_400
@@ -68,7 +68,8 @@ class Agent:
 
     def is_served(self) -> bool:
         try:
-            with open(self.file("server"), "rb") as lock:
+            # One look at a time, since a look takes the lock too.
+            with locked(self.file("server")), open(self.file("server"), "rb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return True

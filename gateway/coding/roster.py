@@ -111,6 +111,9 @@ class Roster:
         # A sandbox hides the processes outside it.
         return [seat["name"] for seat in seats if session and seat["session"] == session]
 
+    def knows(self, name: str) -> bool:
+        return _first(self._seats(), name=name) is not None
+
     def has_died(self, name: str) -> bool:
         seat = _first(self._seats(), name=name)
         return seat is not None and _is_orphan(seat)

@@ -70,6 +70,8 @@ class Server(MCPServer[None]):
             try:
                 await self._follow_settings()
                 if self._given is None:
+                    if not self._roster.knows(self._name):  # its file was deleted
+                        self._name = self._roster.for_server(self._editor)
                     caller = self._roster.caller(self._editor, tool.__name__, _ARGUMENTS.get())
                     self._name = caller or self._name
                 Agent(self._worktree, self._name).was_active()

@@ -1,12 +1,19 @@
 import os
+import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from mcp import Client
 
 from roomlog.gateway.coding import processes
+from roomlog.gateway.coding.agent import Agent
 from roomlog.gateway.coding.processes import Process
+from roomlog.gateway.coding.repository import Worktree
 from roomlog.gateway.coding.roster import Roster
+from roomlog.gateway.coding.server import Server
+from support.coding import call_tool, pre_edit
 
 WHO = "from roomlog.gateway.coding.processes import editor; print(editor().key)"
 
@@ -107,3 +114,22 @@ def test_a_commit_from_a_sandbox_is_known_by_its_session(roster, monkeypatch):
     assert roster.behind_this_command() == []
     monkeypatch.setenv("CLAUDE_CODE_SESSION_ID", "s")
     assert roster.behind_this_command() == [name]
+
+
+async def test_hook_and_server_meet_again_after_their_files_are_deleted(repo):
+    server = Server(str(repo), {})
+    shutil.rmtree(repo / ".git/roomlog")
+    try:
+        async with Client(server) as client:
+            await call_tool(client, "reserve", paths=["src"])
+            assert pre_edit(repo, None, "src/auth.py") == ""
+    finally:
+        await server.leave()
+
+
+def test_a_hook_does_not_take_another_hooks_look_for_a_server(repo):
+    agent = Agent(Worktree.around(str(repo), {}), "a")
+    with agent.serving():
+        assert agent.is_served()
+    with ThreadPoolExecutor(4) as pool:
+        assert not any(pool.map(lambda _: agent.is_served(), range(400)))
