@@ -11,10 +11,12 @@ from random import Random
 
 import msgspec
 
-from roomlog.agents.joining import join_log
+from roomlog.agents.joining import join
 from roomlog.bus.connect import open_log
 from roomlog.bus.errors import LogUnreachable, RoomlogError
+from roomlog.bus.log import Log
 from roomlog.bus.memory import wall_clock
+from roomlog.bus.reader import Reader
 from roomlog.protocol.stamped import stamp
 from roomlog.simulator.chaos import witness
 from roomlog.simulator.chaos.crew import Crew
@@ -85,18 +87,11 @@ class Conductor:
     async def _play(self) -> None:
         crew, settings, faults = self._crew, self._settings, self._site.faults()
         async with (
-            await open_log(self._site.url, ROOM) as log,
-            join_log(
-                log,
-                witness.NAME,
-                heartbeat_seconds=HEARTBEAT_SECONDS,
-                remember_seconds=_REMEMBER_SECONDS,
-                present=False,
-            ) as room,
+            await self._open_room() as log,
+            Reader(log, agent=witness.NAME) as reader,
         ):
-            reader = room._link.reader
             reader.listen(self._witness)
-            probe = asyncio.create_task(self._witness.probe(log))
+            probe = asyncio.create_task(self._witness.probe(log, self._site))
             try:
                 for name in crew.names:
                     crew.start(name)
@@ -108,12 +103,20 @@ class Conductor:
                         break
                 else:
                     await self._wind_down()
+                    self.evidence.wound_down = True
             finally:
                 crew.stop()
                 probe.cancel()
                 await asyncio.gather(probe, return_exceptions=True)
             if reader.error is not None:
                 self.trouble.append(Violation(NO_ERROR, f"the witness stopped: {reader.error}"))
+
+    async def _open_room(self) -> Log:
+        url, pace = self._site.url, HEARTBEAT_SECONDS
+        async with join(
+            ROOM, "opener", url, heartbeat_seconds=pace, remember_seconds=_REMEMBER_SECONDS
+        ):
+            return await open_log(url, ROOM)
 
     def _everyone(self) -> Wanted:
         return {(name, work) for name in self._crew.names for work in ("task", "lease", "obeyed")}

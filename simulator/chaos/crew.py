@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -73,7 +74,8 @@ class Crew:
         """Returns once the agent has carried it out."""
         commands = self.processes[name].stdin
         assert commands is not None
-        commands.write(f"{words}\n".encode())
+        with suppress(BrokenPipeError):  # it has crashed: the caller's wait runs out, and says so
+            commands.write(f"{words}\n".encode())
         await self._await(f"heard {name}")
 
     async def poised(self, file: str) -> str:

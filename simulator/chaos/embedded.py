@@ -64,9 +64,11 @@ class EmbeddedSite(Site):
     @asynccontextmanager
     async def _full_disk(self, crew: Crew, rng: Random) -> AsyncIterator[str]:
         """A limit on the size of the agents' files, which needs no privilege."""
+        self.disk_is_full = True
         await asyncio.gather(*(crew.command(name, "fill the disk") for name in crew.names))
         yield "every agent"
         await asyncio.gather(*(crew.command(name, "free the disk") for name in crew.names))
+        self.disk_is_full = False
 
 
 def _url(path: Path) -> str:

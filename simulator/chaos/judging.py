@@ -43,6 +43,7 @@ class Evidence:
     deeds: list[Deed] = field(default_factory=list)
     stored: list[Stored] = field(default_factory=list)
     rounds: list[Round] = field(default_factory=list)
+    wound_down: bool = False  # a run that a stall cut short leaves work unfinished
 
 
 def judge(evidence: Evidence) -> list[Violation]:
@@ -52,7 +53,7 @@ def judge(evidence: Evidence) -> list[Violation]:
         return [*found, Violation(NOTHING_LOST, "the log has a gap, so no checker can read it")]
     deeds = sorted(evidence.deeds, key=lambda deed: deed.at)
     ledger = checkers.ledger_for(deeds, entries)
-    return [*found, *checkers.audit(deeds, ledger, finished=True), *_deaths(ledger)]
+    return [*found, *checkers.audit(deeds, ledger, finished=evidence.wound_down), *_deaths(ledger)]
 
 
 def _lost(evidence: Evidence) -> Iterator[Violation]:

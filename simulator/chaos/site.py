@@ -37,6 +37,7 @@ class Remains(NamedTuple):
 class Site(ABC):
     url: str  # for the conductor, whose own link is never cut
     description: str
+    disk_is_full = False  # only the agents are made to feel it, so the conductor must not write
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -12,6 +12,7 @@ from roomlog.bus.reader import Listener
 from roomlog.protocol.times import SECOND
 from roomlog.protocol.verdicts import Judged
 from roomlog.simulator.chaos.notes import Stored
+from roomlog.simulator.chaos.site import Site
 from roomlog.simulator.ledger import FINISHING
 
 NAME = "witness"
@@ -36,10 +37,11 @@ class Witness(Listener):
             else:
                 self.unfinished.add(event.task_id)
 
-    async def probe(self, log: Log) -> None:
+    async def probe(self, log: Log, site: Site) -> None:
         """Agents mostly take the read-back as their acknowledgement. This asks for the store's."""
         for number in count():
             body = b'{"type":"chaos.probe","number":%d}' % number
             with suppress(LogUnreachable):
-                self.stored.append(Stored(await log.append(NAME, body), NAME, 0, crc32(body)))
+                if not site.disk_is_full:
+                    self.stored.append(Stored(await log.append(NAME, body), NAME, 0, crc32(body)))
             await asyncio.sleep(_PROBE_SECONDS)
