@@ -14,7 +14,7 @@ from roomlog.agents.held import Held
 from roomlog.agents.keeper import Holding
 from roomlog.agents.link import Link
 from roomlog.agents.outbox import Fields
-from roomlog.agents.values import copy_of, returned_model, to_json
+from roomlog.agents.values import check_model, copy_of, returned_model, to_json
 from roomlog.protocol import model
 from roomlog.protocol.codec import InvalidMessage
 from roomlog.protocol.messages import MAX_TEXT
@@ -79,6 +79,7 @@ class Task(Held):
             raise TypeError(
                 f"step {name!r} needs a function and its arguments, not a call's result"
             )
+        check_model("returns", returns)
         if name in self._in_use:
             raise ValueError(f"step {name!r} is used twice in task {self.id}: name each step apart")
         self.check()

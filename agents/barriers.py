@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from roomlog.agents.errors import BarrierAborted, NotFound
-from roomlog.agents.values import copy_of
+from roomlog.agents.values import copy_of, to_json
 from roomlog.agents.voice import Voice
 from roomlog.protocol import model
+from roomlog.protocol.codec import decode
 from roomlog.protocol.views import barrier_view
 
 logger = logging.getLogger("roomlog")
@@ -70,4 +71,6 @@ class Barrier:
         await self._voice.say({**fields, "outcome": outcome, "reason": reason})
 
     async def _opened(self) -> None:
+        # A name that no barrier can have would be waited for in silence.
+        decode(to_json({"type": "barrier.checkin", "phase": self.phase}))
         await self._link.watcher.until(lambda: self.phase in self._link.state.barriers)

@@ -1,5 +1,6 @@
 """A room, as one agent in it sees it."""
 
+import inspect
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,12 +12,12 @@ from roomlog.agents.leases import LeaseRequest
 from roomlog.agents.link import Link
 from roomlog.agents.outbox import Fields
 from roomlog.agents.speaker import Speaker
-from roomlog.agents.values import as_list, check_seconds, copy_of, resource_names
+from roomlog.agents.values import as_list, check_model, check_seconds, copy_of, resource_names
 from roomlog.agents.voice import Voice
 from roomlog.agents.worker import Job, Pool
 from roomlog.protocol.codec import decode, encode
 from roomlog.protocol.entry import message_id, position_of
-from roomlog.protocol.messages import DEFAULT_LEASE_SECONDS, Mode
+from roomlog.protocol.messages import DEFAULT_LEASE_SECONDS, FAMILIES, TYPES, Mode
 from roomlog.protocol.verdicts import Verdict
 from roomlog.protocol.views import room_view
 
@@ -93,7 +94,8 @@ class Room(Speaker):
             check_seconds("time_limit_seconds", time_limit_seconds)
         if idle_seconds is not None:
             check_seconds("idle_seconds", idle_seconds, zero=True)
-        if not callable(handler):
+        check_model("payload_model", payload_model)
+        if not _takes_one_argument(handler):  # or it would use up the attempts of every task
             raise TypeError(f"a handler is a function that takes the task, not {handler!r}")
         if not threads.is_async(handler):
             from roomlog.agents.sync import as_async_handler
@@ -127,6 +129,9 @@ class Room(Speaker):
         With no `types`, every application message. Those are delivered if they are addressed to
         this agent, or sent by another to everyone.
         """
+        for name in types:  # no message would ever come
+            if not isinstance(name, str) or (name.startswith(FAMILIES) and name not in TYPES):
+                raise ValueError(f"no type of message is called {name!r}")
         position = self._link.state.position if after is None else position_of(after)
         return inbox.Inbox(self._link, types, position).deliver()
 
@@ -145,6 +150,16 @@ class Room(Speaker):
         """Append any message and return its verdict, applied or not. No grant in it is renewed."""
         verdict = await self._link.outbox.ask(dict(message), self._link.timeout)
         return replace(verdict, payload=copy_of(verdict.payload))
+
+
+def _takes_one_argument(function: Callable[..., object]) -> bool:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # some built-in functions do not say
+        pass
+    return True
 
 
 def _is_count(value: object) -> bool:

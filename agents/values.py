@@ -34,10 +34,16 @@ def to_json(value: object) -> bytes:
 def copy_of(value: Any, model: Any = None) -> Any:
     """`value` as any reader would get it from the log, and safe to change; as `model` if given."""
     if model is not None:
+        check_model("model", model)
         return model.model_validate_json(to_json(value))
     if value is None or type(value) in (str, int, bool):
         return value
     return msgspec.json.decode(to_json(value))
+
+
+def check_model(name: str, model: Any) -> None:
+    if model is not None and not hasattr(model, "model_validate_json"):
+        raise TypeError(f"{name} is {model!r}; it must be a pydantic model's class")
 
 
 def returned_model(function: Callable[..., object]) -> Any:

@@ -142,6 +142,9 @@ async def test_other_bad_input_is_named_and_nothing_is_sent(world):
         "no field 'lease_secs'": lambda: room.post({"type": "task.claim", "lease_secs": 1}),
         "cannot set `from`": lambda: room.send("note", {"from": "b"}),
         "family": lambda: room.send("task.note"),
+        "called 'task.anounce'": lambda: room.handle({"task.anounce": print}),
+        r"called \['note'\]": lambda: anext(room.messages(["note"])),
+        "phase": lambda: room.barrier(1).checkin(),
         "not an agent name": lambda: world.join("a b"),
     }
     for cause, call in calls.items():
