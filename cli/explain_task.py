@@ -75,7 +75,11 @@ def _open(found: Explanation, state: RoomState, task: Task, now: int) -> str:
     live = {name: each for name, each in state.members.items() if state.is_live(name, now)}
     workers = [name for name, member in live.items() if WORKER in member.capabilities]
     able = [name for name in workers if set(task.capabilities) <= set(live[name].capabilities)]
-    found.suggest("To start a worker for it", remedies.work(task.capabilities))
+    done = {name for name, step in task.steps.items() if step.status == "succeeded"}
+    owed = [name for name in task.required_steps if name not in done]
+    if len(owed) <= 1:  # a run of `roomlog work` is one step; with more owed it could only fail
+        worker = remedies.work(task.capabilities, next(iter(owed), None))
+        found.suggest("To start a worker for it", worker)
     if able:
         return f"{since}, waiting its turn with {listed(able)}"
     if workers:

@@ -88,7 +88,9 @@ def resolve(phase: str, outcome: str, ambiguous: bool) -> Action:
     return Action(command, message, (phase,), _kind("barrier", ambiguous))
 
 
-def work(capabilities: Sequence[str]) -> Action:
+def work(capabilities: Sequence[str], step: str | None) -> Action:
     """The one suggestion with a blank to fill in."""
     options = tuple(("--capability", name) for name in capabilities if name.isprintable())
+    if step is not None and step.isprintable():
+        options += (("--step", step),)
     return Action("work", None, ("YOUR_COMMAND",), options)

@@ -96,7 +96,8 @@ def test_a_dead_chain_is_traced_to_its_causes(cli):
 
 def test_an_open_task_names_the_lease_or_the_worker_that_it_lacks(cli):
     cli.post("ana", "lease.acquire", resources=["db"], lease_seconds=600)
-    cli.ok("add", "--id", "t", "--resource", "db/users", "--capability", "sql 2")
+    needs = ("--resource", "db/users", "--capability", "sql 2", "--required-step", "load")
+    cli.ok("add", "--id", "t", *needs)
     (found,) = why(cli, "t")
     assert found["headline"].endswith("it needs db/users, and ana is in the way")
     follow(cli, found, "To take it from ana")
