@@ -12,49 +12,57 @@ from figures import Curve, Result, median_and_p99, repeat
 from stage import Stage, cpu_seconds, megabytes
 
 from roomlog.agents import Room, join
+from roomlog.bus.local_nats import NatsServer
 from roomlog.protocol.entry import position_of
 
 _PROCESSES = 2
 _JOINING_AT_ONCE = 25
 
 
-async def _read_along(line: Line, number: int, url: str) -> None:
-    rooms: list[Room] = []
+async def _read_along(line: Line, number: int, url: str, name: str, readers: int) -> None:
     async with AsyncExitStack() as stack:
+        rooms = [
+            await stack.enter_async_context(join(name, f"reader-{each}", url))
+            for each in range(number, readers, _PROCESSES)
+        ]
         line.send("ready")
         while True:
-            readers, position = await line.receive()
-            while len(rooms) < len(range(number, readers, _PROCESSES)):
-                name = f"r{number}-{len(rooms)}"
-                rooms.append(await stack.enter_async_context(join("bench", name, url)))
+            position = await line.receive()
             for room in rooms:
                 while position_of(room.last_id) < position:
                     await asyncio.sleep(0.002)
             line.send(time.process_time())
 
 
-async def agents(stage: Stage) -> Result:
-    url, cycles, rows = stage.nats.url, stage.size(500, 20), []
-    async with crew(_read_along, _PROCESSES, url) as lines, join("bench", "a", url) as room:
-        operation = lease_cycle(room)
+async def _with_agents(stage: Stage, size: int) -> list[float]:
+    name, cycles = f"of-{size}", stage.size(500, 20)
+    with NatsServer(stage.memory / name) as server:  # it has no consumers left from smaller rooms
+        assert server.process is not None
+        url, pid = server.url, server.process.pid
+        async with (
+            join(name, "a", url) as room,
+            crew(_read_along, _PROCESSES, url, name, size - 1) as lines,
+        ):
 
-        async def all_caught_up(size: int) -> tuple[int, float, float]:
-            position = position_of(room.last_id)
-            readers = sum(await order(lines, (size - 1, position)))
-            cpu = readers + time.process_time() + cpu_seconds(stage.nats_pid)
-            return position, time.perf_counter(), cpu
+            async def all_caught_up() -> tuple[int, float, float]:
+                position = position_of(room.last_id)
+                cpu = sum(await order(lines, position)) + time.process_time() + cpu_seconds(pid)
+                return position, time.perf_counter(), cpu
 
-        for size in stage.size((2, 5, 10, 20, 50, 100, 200), (2, 5)):
-            await all_caught_up(size)
+            operation = lease_cycle(room)
             await repeat(operation, cycles // 10)
-            before = await all_caught_up(size)
+            before = await all_caught_up()
             took = await repeat(operation, cycles)
-            after = await all_caught_up(size)
-            entries, seconds, cpu = (end - start for start, end in zip(before, after, strict=True))
-            rows.append([size, *median_and_p99(took), entries / seconds, cpu * 1000 / entries])
-    await audit.expect(url, "bench", {"lease.released": len(rows) * (cycles + cycles // 10)})
+            after = await all_caught_up()
+        await audit.expect(url, name, {"lease.released": cycles + cycles // 10})
+    entries, seconds, cpu = (end - start for start, end in zip(before, after, strict=True))
+    return [size, *median_and_p99(took), entries / seconds, cpu * 1000 / entries]
+
+
+async def agents(stage: Stage) -> Result:
+    sizes = stage.size((2, 5, 10, 20, 50, 100, 200), (2, 5))
     columns = ["agents", "median ms", "p99 ms", "entries/s read by all", "CPU ms an entry, in all"]
-    return Result(curve=Curve(columns, rows))
+    return Result(curve=Curve(columns, [await _with_agents(stage, size) for size in sizes]))
 
 
 async def rooms(stage: Stage) -> Result:

@@ -114,7 +114,9 @@ def main() -> int:
     args, results, failures = parse(), page.Results(), 0
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # for a thousand sockets and streams
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # stop the servers
+    # Either signal unwinds the case and stops its servers, in a background job too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     if not args.redraw and (load := os.getloadavg()[0]) > 1:
         print(f"The load average is {load:.1f}: other work will blur the figures.\n")
     for name in () if args.redraw else args.cases or CASES:
