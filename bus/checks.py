@@ -85,4 +85,6 @@ def history_changed(room: str, last_seen: Entry) -> HistoryChanged:
 
 
 def import_displaced(room: str) -> HistoryChanged:
-    return HistoryChanged(f"the import into room {room!r} was cut short by another, or a deletion")
+    return HistoryChanged(
+        f"the import into room {room!r} was cut short: someone else made, imported or deleted it"
+    )

@@ -37,17 +37,21 @@ class Compacted(NamedTuple):
 async def compact(log: Log, path: str, keep: int = KEEP_ENTRIES) -> Compacted:
     """Archive all but the newest `keep` entries. The room stays in use meanwhile.
 
-    `path` is a new file, or the archive of this room's previous compaction. If that holds more
-    than `keep` asks for, from a run that was cut short, all that it holds is trimmed.
+    `path` is a new file, or the archive of this room's previous compaction. Fewer than `keep`
+    are left only if an earlier run had already stored its base further on.
     """
     if keep < 0:
         raise ValueError(f"cannot keep {keep} entries: give 0 or more")
     stored = direct_log(log)
     last = await log.last_position()
+    # A run that died before its trim has stored a base. Exports start there once anything is
+    # trimmed, so an archive that stopped short of it would leave a gap.
+    begun = await stored_base(log)
+    target = max(last - keep, begun.entry.position if begun else 0)
     if not os.path.exists(path):
         base = await start_of(log)
         start = base.entry.position if base else 0
-        if last - keep <= max(start, 1):
+        if target <= max(start, 1):
             return await _trim(stored, Compacted(0, start, last))
     with _Archive.locked(path, log.room) as archive:
         try:
@@ -57,7 +61,7 @@ async def compact(log: Log, path: str, keep: int = KEEP_ENTRIES) -> Compacted:
         await asyncio.to_thread(archive.seek_past, base)
         state = base.state() if base else RoomState()
         start = state.position
-        first, newest = await _archive(log, archive, state, last - keep)
+        first, newest = await _archive(log, archive, state, target)
         archive.sync()
         if first and newest:
             if await log.read(first.position - 1, 1) != [first]:
@@ -73,7 +77,9 @@ async def _archive(
     first = newest = None
     async for batch in read_batches(log, state.position):
         for entry in batch:
-            if entry.position > target and not archive.unchecked:
+            if entry.position > target:
+                if archive.unchecked:
+                    raise archive.too_long(entry)
                 return first, newest
             archive.add(stamp(entry))
             judge(state, entry)
@@ -119,17 +125,30 @@ class _Archive:
     def locked(cls, path: str, room: str) -> Iterator["_Archive"]:
         if os.path.exists(path) and not os.path.isfile(path):
             raise ValueError(f"{path} is not a regular file, so it cannot keep an archive")
-        with open(path, "a+b") as file:
-            try:
+        try:
+            with open(path, "a+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RoomlogError(f"another compaction is writing {path}") from None
-            yield cls(file, path, room)
+                yield cls(file, path, room)
+        except BlockingIOError:
+            raise RoomlogError(f"another compaction is writing {path}") from None
+        except OSError as error:
+            raise type(error)(
+                f"cannot write the archive {path}: {error.strerror}; nothing was trimmed"
+            ) from None
 
     def foreign(self, why: str) -> ValueError:
         return ValueError(
             f"{self._path} is not the latest archive of room {self._room!r}: {why}; "
             "name that archive, or a new file"
+        )
+
+    def too_long(self, entry: Entry) -> ValueError:
+        line = stamp(entry)
+        if not line.startswith(self._file.read(len(line))):
+            return self.foreign("it holds something else")
+        return ValueError(
+            f"{self._path} already holds {entry.id}, which is to stay in the log: name a new file "
+            "if this is a backup, or keep fewer if it is an interrupted compaction's"
         )
 
     def _items(self) -> Iterator[Base | Entry]:

@@ -16,6 +16,9 @@ from roomlog.protocol.state import RoomState
 from roomlog.protocol.times import format_time
 from roomlog.protocol.verdicts import Judged
 
+# An export that fails ends with this line, so that nobody takes it for a whole one.
+CUT_SHORT = b"This export failed here."
+
 
 class _BaseBody(msgspec.Struct, forbid_unknown_fields=True):
     raw: str
@@ -68,6 +71,8 @@ def read_export(lines: Iterable[bytes], name: str) -> Iterator[Base | Entry]:
 def _read_line(line: bytes, last: Entry | None) -> Base | Entry | None:
     if line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise ValueError("it is UTF-16; save the file as UTF-8")
+    if line == CUT_SHORT:
+        raise ValueError("the export failed there; remove that line to use the entries before it")
     entry = unstamp(line)
     expected = last.position + 1 if last else 1
     if entry.position == expected and b'"snapshot"' not in line:

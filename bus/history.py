@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from typing import NamedTuple
 
-from roomlog.bus.checks import BATCH_ENTRIES, MAX_POSITION
+from roomlog.bus.checks import BATCH_ENTRIES, MAX_POSITION, history_changed
 from roomlog.bus.errors import LogBroken, Trimmed
 from roomlog.bus.log import Log
 from roomlog.protocol import snapshot
@@ -124,8 +124,17 @@ async def history(
 async def read_batches(
     log: Log, after: int, end: int | None = None
 ) -> AsyncGenerator[list[Entry], None]:
-    """The entries after position `after`, up to `end` or else to where the log ends now."""
+    """The entries after position `after`, up to `end` or else to where the log ends now.
+
+    Raises `HistoryChanged` rather than join two logs, or end early, if the room is replaced.
+    """
     end = await log.last_position() if end is None else end
-    while after < end and (batch := await log.read(after, min(end - after, 10 * BATCH_ENTRIES))):
-        after = batch[-1].position
+    seen: Entry | None = None
+    while after < end:
+        batch = await log.read(after, min(end - after, 10 * BATCH_ENTRIES))
+        if seen and await log.read(after - 1, 1) != [seen]:
+            raise history_changed(log.room, seen)
+        if not batch:
+            return
+        seen, after = batch[-1], batch[-1].position
         yield batch

@@ -41,8 +41,14 @@ async def delete_room(url: str, room: str) -> None:
 
 
 async def _delete(stream: RoomStream) -> None:
-    for doomed in (stream, *(SnapshotStream(stream, slot) for slot in checks.SLOTS)):
-        if await doomed.info():
+    if await stream.info():
+        await stream.call("DELETE")
+    await _delete_snapshots(stream)
+
+
+async def _delete_snapshots(stream: RoomStream) -> None:
+    for slot in checks.SLOTS:
+        if await (doomed := SnapshotStream(stream, slot)).info():
             await doomed.call("DELETE")
 
 
@@ -96,9 +102,11 @@ class _Draft:
                 raise checks.room_not_empty(self.stream.room)
             replicas = max(info["config"]["num_replicas"], self._config["num_replicas"])
             self._config["num_replicas"] = replicas
-        await _delete(self.stream)
+        if info:  # one that has appeared since is somebody's new room
+            await self.stream.call("DELETE")
         await self.stream.create(self._config | marks)
         await self.check_is_ours()
+        await _delete_snapshots(self.stream)
 
     async def check_is_ours(self) -> None:
         info = await self.stream.info()

@@ -1,12 +1,14 @@
 """`roomlog export` and `roomlog import`: a room as a file, and back."""
 
 import argparse
+import asyncio
 import sys
 from itertools import chain
 from typing import cast
 
 from roomlog.bus.connect import open_log
-from roomlog.bus.exports import export, read_export
+from roomlog.bus.errors import RoomlogError
+from roomlog.bus.exports import CUT_SHORT, export, read_export
 from roomlog.bus.history import Base
 from roomlog.cli.common import (
     DONE,
@@ -32,9 +34,16 @@ def configure_export(parser: argparse.ArgumentParser) -> None:
 async def run_export(args: argparse.Namespace) -> int:
     after = None if args.after is None else position_of(args.after)
     async with await open_log(args.url, args.room, create=False) as log:
-        async for lines in export(log, after):
-            for text in lines if sys.stdout.isatty() else [b"\n".join(lines)]:
-                print_json_line(text)
+        begun = False
+        try:
+            async for lines in export(log, after):
+                begun = True
+                for text in lines if sys.stdout.isatty() else [b"\n".join(lines)]:
+                    print_json_line(text)
+        except (RoomlogError, asyncio.CancelledError):
+            if begun:
+                print_json_line(CUT_SHORT)
+            raise
     return DONE
 
 
@@ -45,7 +54,7 @@ def configure_import(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Ids, senders, times and verdicts stay the same. The room must be new or empty, and\n"
         "appears only once all of it is stored.\n\n"
-        "example:\n  roomlog export | roomlog import - --url nats://127.0.0.1:4222"
+        "example:\n  roomlog import release.jsonl --room release --url nats://127.0.0.1:4222"
     )
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from roomlog.bus import HistoryChanged, LogBroken, NoSuchRoom, Trimmed, admin, open_log
 from roomlog.bus.connect import open_system_log
+from roomlog.bus.jetstream_stream import RoomStream
 from roomlog.protocol.entry import Entry
 from support.logs import fill, following, read_all
 from support.processes import python_process
@@ -121,6 +122,21 @@ async def test_an_import_needs_an_empty_room(url, log):
     with pytest.raises(ValueError, match="already has entries"):
         await admin.import_entries(url, log.room, history(4, 3))
     assert await read_all(log) == history(1, 3)
+
+
+async def test_an_import_spares_a_room_that_an_agent_makes_at_that_moment(
+    nats_url, opened, room_name, monkeypatch
+):
+    async def overtaken(stream):
+        monkeypatch.undo()
+        info = await stream.info()
+        await (await opened(nats_url)).append("a", b"acknowledged")
+        return info
+
+    monkeypatch.setattr(RoomStream, "info", overtaken)
+    with pytest.raises(HistoryChanged, match="cut short"):
+        await admin.import_entries(nats_url, room_name, history(1, 3))
+    assert [entry.body for entry in await read_all(await opened(nats_url))] == [b"acknowledged"]
 
 
 @pytest.mark.parametrize("entries", [[], history(1, 600) + history(602, 1), history(0, 2)])

@@ -20,6 +20,7 @@ from support.storage import Recorder, fold, plain, post_ticks, snapshot_of
 
 ENTRIES = hostile_log(7, 300)
 VERDICTS = fold(ENTRIES)[1]
+STATE = snapshot_of(ENTRIES)
 
 
 def text_of(entries):
@@ -51,7 +52,7 @@ async def verdicts_after(log, position):
 
 async def check_state(log):
     async with Reader(log) as reader:
-        assert snapshot.dump(reader.state, reader.last) == snapshot_of(ENTRIES)
+        assert snapshot.dump(reader.state, reader.last) == STATE
 
 
 async def test_the_archive_and_the_room_together_are_the_whole_log(log, archive):
@@ -112,8 +113,17 @@ async def test_an_archive_torn_anywhere_is_finished(url, log, opened, tmp_path, 
     assert (tmp_path / "torn").read_bytes() == whole
 
 
-async def test_an_archive_that_is_further_on_than_asked_is_finished_not_cut(log, archive):
-    archive.write_bytes(text_of(ENTRIES[:250])[:-9])
+@pytest.mark.parametrize("url", ["memory"], indirect=True)
+@pytest.mark.parametrize("keep", [100, 10_000])
+async def test_a_backup_named_as_the_archive_does_not_empty_the_room(log, archive, keep):
+    archive.write_bytes(backup := await exported(log))
+    with pytest.raises(ValueError, match="which is to stay in the log"):
+        await compact(log, archive, keep)
+    assert (archive.read_bytes(), await read_all(log)) == (backup, ENTRIES)
+
+
+async def test_a_new_archive_reaches_the_base_of_a_run_that_died_before_its_trim(log, archive):
+    await log.save_slot("base", 250, snapshot_of(ENTRIES[:250]))
     assert (await compact(log, archive, keep=200)).base == 250
     assert replayed(archive.read_bytes() + await exported(log)) == VERDICTS
 
@@ -122,9 +132,6 @@ KILLED = """
 import asyncio, os, sys
 from roomlog.bus import compaction, jetstream_snapshots, open_log, sqlite_store
 from roomlog.bus.jetstream import JetStreamLog
-
-url, room, archive, lives = sys.argv[1:]
-lives = int(lives)
 
 def mortal(owner, name):
     original = getattr(owner, name)
@@ -145,30 +152,40 @@ mortal(JetStreamLog, "trim")
 
 async def main():
     await compaction.compact(await open_log(url, room), archive, 50)
-asyncio.run(main())
+
+url, prefix, folder = sys.argv[1:]
+for lives in range(20):  # forked, which saves importing all this for each
+    room, archive = f"{prefix}-{lives}", f"{folder}/{lives}.jsonl"
+    if not sys.stdin.readline():
+        break
+    if not (child := os.fork()):
+        asyncio.run(main())
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 """
 
 
 @pytest.mark.parametrize("url", ["sqlite", "nats"], indirect=True)
 @pytest.mark.parametrize("keep_first", [pytest.param(300, marks=pytest.mark.heavy), 260])
 async def test_kill_9_before_each_durable_step(url, opened, room_name, tmp_path, keep_first):
-    for lives in range(20):
-        room, archive = f"{room_name}-{lives}", tmp_path / f"{lives}.jsonl"
-        await admin.import_entries(url, room, ENTRIES)
-        log = await opened(url, room)
-        await compact(log, archive, keep_first)
-        with python_process(KILLED, url, room, archive, lives) as process:
-            code = await asyncio.to_thread(process.wait)
-        await check_state(log)
-        left = replayed(await exported(log))
-        gone = len(ENTRIES) - len(left)
-        assert left == VERDICTS[gone:]
-        assert archive.read_bytes().startswith(text_of(ENTRIES[:gone]))
-        await compact(log, archive, keep=50)
-        assert archive.read_bytes() == text_of(ENTRIES[:250])
-        assert await admin.first_position(log) == 250
-        if code != -9:
-            break
+    with python_process(KILLED, url, room_name, tmp_path) as process:
+        for lives in range(20):
+            room, archive = f"{room_name}-{lives}", tmp_path / f"{lives}.jsonl"
+            await admin.import_entries(url, room, ENTRIES)
+            log = await opened(url, room)
+            await compact(log, archive, keep_first)
+            print("go", file=process.stdin, flush=True)
+            code = int(await asyncio.to_thread(process.stdout.readline))
+            await check_state(log)
+            left = replayed(await exported(log))
+            gone = len(ENTRIES) - len(left)
+            assert left == VERDICTS[gone:]
+            assert archive.read_bytes().startswith(text_of(ENTRIES[:gone]))
+            await compact(log, archive, keep=50)
+            assert archive.read_bytes() == text_of(ENTRIES[:250])
+            assert await admin.first_position(log) == 250
+            if code != -9:
+                break
     assert (code, lives >= 4) == (0, True)
 
 
@@ -215,7 +232,7 @@ async def test_a_damaged_base_is_named_and_rebuilt_from_the_archive(log, archive
 async def test_somebody_elses_file_is_left_alone_and_nothing_is_trimmed(log, archive, content):
     archive.write_bytes(content)
     with pytest.raises(ValueError, match="not the latest archive"):
-        await compact(log, archive, keep=10)
+        await compact(log, archive, keep=0)
     assert (archive.read_bytes(), await read_all(log)) == (content, ENTRIES)
 
 
@@ -234,6 +251,6 @@ async def test_nothing_is_trimmed_unless_the_archive_is_safe(log, archive, tmp_p
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(OSError, match=r"archive.jsonl: No space.*nothing was trimmed"):
         await compact(log, archive, keep=10)
     assert (await read_all(log), await log.load_base()) == (ENTRIES, None)

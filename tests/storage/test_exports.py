@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from roomlog.bus import admin
-from roomlog.bus.exports import base_line, replay
+from roomlog.bus import HistoryChanged, admin, history
+from roomlog.bus.exports import base_line, export, replay
 from roomlog.bus.history import Base
 from roomlog.protocol.stamped import stamp
 from roomlog.simulator.hostile import hostile_log
@@ -50,6 +50,34 @@ async def test_export_can_start_after_an_id_and_creates_nothing(sqlite_url):
     )
     assert "no room 'typo'" in roomlog("export", "--url", sqlite_url, "--room", "typo", expect=2)
     assert await admin.list_rooms(sqlite_url) == ["main"]
+
+
+@pytest.mark.parametrize("successor", [5, 400])
+async def test_an_export_of_a_room_that_is_replaced_meanwhile_fails(
+    url, opened, room_name, monkeypatch, successor
+):
+    monkeypatch.setattr(history, "BATCH_ENTRIES", 10)
+    await admin.import_entries(url, room_name, ENTRIES)
+    batches = export(await opened(url))
+    assert await anext(batches) == LINES[:100]
+    await admin.delete_room(url, room_name)
+    await admin.import_entries(url, room_name, hostile_log(12, successor))
+    with pytest.raises(HistoryChanged):
+        await anext(batches)
+
+
+async def test_an_export_that_failed_cannot_be_taken_for_a_whole_one(nats_url, opened, room_name):
+    log = await opened(nats_url)
+    for sender in "aaaaaaaaaba":
+        await log.append(sender, b"")
+    await log.stream.call("PURGE", {"filter": f"roomlog.{room_name}.b"})
+    command = [*ROOMLOG, "export", "--url", nats_url, "--room", room_name]
+    done = subprocess.run(command, capture_output=True)
+    assert (done.returncode, b"lacks msg_a" in done.stderr) == (1, True)
+    lines = done.stdout.splitlines()
+    with pytest.raises(ValueError, match="line 10 of FILE: the export failed there"):
+        replayed(lines)
+    assert len(replayed(lines[:-1])) == 9
 
 
 async def test_a_bad_import_names_the_line_and_leaves_no_room(log_url, room_name):
