@@ -1,7 +1,8 @@
 """Looking after rooms: list, delete, trim and import. Each needs the log itself, not a gateway."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import TypeVar
 
 from roomlog.bus import memory, sqlite_admin
 from roomlog.bus.checks import is_system_name
@@ -13,6 +14,9 @@ from roomlog.protocol.names import check_room_name
 
 __all__ = ["delete_room", "first_position", "import_entries", "list_rooms", "trim"]
 
+T = TypeVar("T")
+
+_AT_ONCE = 16
 _NOT_DIRECT = "a gateway does not offer this: use the log's own sqlite: or nats: URL"
 
 
@@ -42,6 +46,13 @@ async def list_rooms(url: str | None) -> list[str]:
 
         names = await jetstream_admin.list_rooms(url)
     return sorted(name for name in names if not is_system_name(name))
+
+
+async def each_room(names: list[str], look: Callable[[str], Awaitable[T]]) -> AsyncIterator[T]:
+    """`look` at each, several at once: a room whose servers are down takes seconds to say so."""
+    for start in range(0, len(names), _AT_ONCE):
+        for found in await asyncio.gather(*map(look, names[start : start + _AT_ONCE])):
+            yield found
 
 
 async def delete_room(url: str | None, room: str) -> None:

@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from functools import partial
 
 from roomlog.bus import admin
 from roomlog.bus.connect import open_log
-from roomlog.bus.errors import LogBroken, NoSuchRoom, Trimmed
+from roomlog.bus.errors import LogBroken, LogUnreachable, NoSuchRoom, Trimmed
 from roomlog.bus.findings import SKEW_WARNING, Finding
 from roomlog.bus.history import history, start_of
 from roomlog.bus.log import Log
@@ -41,7 +42,7 @@ async def examine(url: str, room: str | None, *, mend: bool = False) -> AsyncIte
     except LogBroken as error:
         yield _broken("access", error)
         return
-    findings = [found for name in rooms if (found := await _examine_room(url, name))]
+    findings = [each async for each in admin.each_room(rooms, partial(_examine_room, url)) if each]
     for finding in findings:
         yield finding
     if not findings:
@@ -49,7 +50,7 @@ async def examine(url: str, room: str | None, *, mend: bool = False) -> AsyncIte
         yield Finding("ok", "rooms", count or f"{len(rooms):,} rooms open")
 
 
-def _broken(check: str, error: Exception) -> Finding:
+def _broken(check: str, error: Exception | str) -> Finding:
     """These errors say how to mend themselves."""
     return Finding("problem", check, str(error))
 
@@ -71,6 +72,8 @@ async def _examine_room(url: str, room: str) -> Finding | None:
         return Finding("warning", "rooms", str(error), "check the name with `roomlog rooms`")
     except (LogBroken, ValueError) as error:
         return _broken("rooms", error)
+    except LogUnreachable as error:
+        return _broken("rooms", f"room {room} cannot be read: {error}")
     except Trimmed as error:
         detail = f"room {room} was being compacted: {error}"
         return Finding("warning", "rooms", detail, "run this again")

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from roomlog.bus import checks
+from roomlog.bus.admin import each_room
 from roomlog.bus.errors import LogBroken, LogUnreachable
 from roomlog.bus.findings import Finding, size, skew_finding
 from roomlog.bus.jetstream_admin import list_rooms
@@ -167,26 +168,35 @@ async def _examine_streams(
         detail = f"the URL asks one server for {wanted} replicas"
         yield Finding("problem", "replicas", detail, "drop `replicas` from it, or use a cluster")
         wanted = 1
-    sound = faulty = 0
-    for name in [room] if room else await list_rooms(url):
+
+    async def examine(name: str) -> list[Finding]:
+        findings: list[Finding] = []
         stream = RoomStream(connection, name)
         for each in (stream, *(SnapshotStream(stream, slot) for slot in checks.SLOTS)):
-            info = await each.info()
             try:
-                if info is None:
+                if (info := await each.info()) is None:
                     continue
                 if each is stream:
                     stream.check_format(info)
+                if mend and (changes := _changes(info["config"], wanted)):
+                    findings.append(await _mend(each, info["config"], changes))
+                    info = await each.info() or info
             except LogBroken:  # not ours to mend; opening the room reports it
                 break
-            if mend and (changes := _changes(info["config"], wanted)):
-                yield await _mend(each, info["config"], changes)
-                info = await each.info() or info
-            findings = list(_stream_findings(info, wanted, clustered))
-            sound, faulty = sound + (not findings), faulty + bool(findings)
-            for finding in findings:
-                yield finding
-    if sound and not faulty:
+            except LogUnreachable:
+                detail = f"stream {each.name} does not answer: too few of its replicas are up"
+                findings.append(Finding("problem", "replicas", detail, "start their servers"))
+                break
+            findings += _stream_findings(info, wanted, clustered)
+        return findings
+
+    names = [room] if room else await list_rooms(url)
+    sound = bool(names)
+    async for findings in each_room(names, examine):
+        for finding in findings:
+            sound = sound and finding.level == "ok"
+            yield finding
+    if sound:
         copies = ", and all its replicas are online" if clustered else ""
         yield Finding("ok", "settings", f"every stream keeps its history{copies}")
 

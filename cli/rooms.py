@@ -3,10 +3,11 @@
 import argparse
 import asyncio
 import sys
+from functools import partial
 
 from roomlog.bus import admin
 from roomlog.bus.connect import open_log
-from roomlog.bus.errors import LogBroken, NoSuchRoom, Trimmed
+from roomlog.bus.errors import NoSuchRoom, RoomlogError
 from roomlog.bus.urls import redact_url, resolve_url
 from roomlog.cli.common import (
     DONE,
@@ -20,8 +21,6 @@ from roomlog.cli.common import (
 from roomlog.protocol.entry import message_id
 from roomlog.protocol.names import check_room_name
 from roomlog.protocol.times import format_time
-
-_AT_ONCE = 16
 
 
 def configure_rooms(parser: argparse.ArgumentParser) -> None:
@@ -43,10 +42,7 @@ async def run_rooms(args: argparse.Namespace) -> int:
     if args.name is not None:
         raise ValueError("`rooms list` takes no room: `roomlog status --room ROOM` shows one")
     names = await admin.list_rooms(url)
-    rooms: list[dict[str, object]] = []
-    for start in range(0, len(names), _AT_ONCE):
-        summaries = (_summary(url, name) for name in names[start : start + _AT_ONCE])
-        rooms += filter(None, await asyncio.gather(*summaries))
+    rooms = [room async for room in admin.each_room(names, partial(_summary, url)) if room]
     if args.json:
         print_json({"rooms": rooms})
     elif not rooms:
@@ -68,7 +64,7 @@ async def _summary(url: str, name: str) -> dict[str, object] | None:
             newest = await log.read(last - 1, 1) if last else []
     except NoSuchRoom:  # deleted since it was listed
         return None
-    except (LogBroken, Trimmed, ValueError) as error:
+    except (RoomlogError, ValueError) as error:
         return {"room": name, "error": str(error)}
     return {
         "room": name,

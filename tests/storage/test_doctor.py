@@ -9,6 +9,7 @@ import pytest
 
 from roomlog.bus import LogUnreachable, admin, jetstream_doctor, sqlite_doctor
 from roomlog.bus.doctor import examine
+from roomlog.bus.jetstream_stream import Stream
 from roomlog.bus.local_nats import free_ports
 from roomlog.bus.memory import wall_clock
 from roomlog.protocol.entry import Entry
@@ -141,6 +142,25 @@ async def test_a_url_that_does_not_fit_the_servers(nats_url, nats_server, opened
     assert "no cluster" in (await faults(f"{nats_url},{nats_server.url}", log.room))[0]
     dead = await faults(f"{nats_url},127.0.0.1:{free_ports(1)[0]}", log.room)
     assert dead[0].startswith("problem reachable")
+
+
+async def test_a_room_whose_servers_are_down_hides_no_other(nats_server, opened, monkeypatch):
+    await opened(nats_server.url, "down")
+    log = await opened(nats_server.url, "up")
+    await log.stream.call("UPDATE", log.stream.config() | {"max_msgs": 9})
+    info = Stream.info
+
+    async def silent(stream, *args, **options):
+        if stream.name == "roomlog_down":
+            raise LogUnreachable("no answer")
+        return await info(stream, *args, **options)
+
+    monkeypatch.setattr(Stream, "info", silent)
+    stream, other, room = await faults(nats_server.url)
+    assert "roomlog_down does not answer" in stream and "room down cannot be read" in room
+    assert "roomlog_up has max_msgs 9" in other
+    down, up = json.loads(roomlog("rooms", "--url", nats_server.url, "--json"))["rooms"]
+    assert (down, up["entries"]) == ({"room": "down", "error": "no answer"}, 0)
 
 
 @pytest.mark.heavy

@@ -12,7 +12,7 @@ import pytest
 
 from roomlog.bus.local_nats import find_nats_server, server_version
 from support.logs import append_patiently, read_all
-from support.storage import ROOMLOG, roomlog
+from support.storage import ROOMLOG, roomlog, roomlog_process
 
 
 @contextmanager
@@ -48,7 +48,7 @@ async def test_one_server_keeps_its_rooms_and_leaves_no_process(tmp_path, opened
 
 def test_it_guards_its_data_and_ends_with_its_last_server(tmp_path):
     with running(tmp_path) as (process, said):
-        assert "already using" in roomlog("nats", "--port", 0, "--data", tmp_path, expect=1)
+        assert "already using" in roomlog_process("nats", "--port", 0, "--data", tmp_path, expect=1)
         assert "--nodes 1" in roomlog("nats", "--nodes", 3, "--data", tmp_path, expect=2)
         os.kill(said["servers"][0]["pid"], signal.SIGKILL)
         assert process.wait() == 1
@@ -59,9 +59,9 @@ def test_a_bad_or_busy_port_is_one_line(tmp_path):
     assert "--port is 70000" in roomlog("nats", "--port", 70_000, "--data", tmp_path, expect=2)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        for nodes in (3, 3, 1):  # a start that failed commits the folder to nothing
+        for nodes in (3, 1):  # a start that failed commits the folder to nothing
             options = ["--port", port, "--nodes", nodes, "--data", tmp_path]
-            assert "already in use" in roomlog("nats", *options, expect=1)
+            assert "already in use" in roomlog_process("nats", *options, expect=1)
 
 
 @pytest.mark.heavy

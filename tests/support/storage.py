@@ -1,13 +1,17 @@
 """Helpers for tests of readers, snapshots, exports and the commands that look after a log."""
 
 import asyncio
+import io
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import msgspec
 
 from roomlog.bus.reader import Listener
+from roomlog.cli.main import main
 from roomlog.protocol import snapshot
 from roomlog.protocol.rules import judge
 from roomlog.protocol.state import RoomState
@@ -57,14 +61,33 @@ class Recorder(Listener):
 
 
 def roomlog(*args, stdin=b"", expect=0):
-    """Run the command. Returns its output, or its one line of complaint if it made one."""
-    done = subprocess.run([*ROOMLOG, *map(str, args)], input=stdin, capture_output=True)
-    assert done.returncode == expect, (done.stdout, done.stderr)
-    if expect and done.stderr:
-        [line] = done.stderr.decode().splitlines()
+    """Run the command. Returns its output, or its one line of complaint if it made one.
+
+    It runs in a thread, since starting Python costs far more than any of these commands.
+    """
+    streams = [io.TextIOWrapper(io.BytesIO(data), "utf-8") for data in (stdin, b"", b"")]
+    standard = dict(zip(("stdin", "stdout", "stderr"), streams, strict=True))
+    with mock.patch.multiple(sys, **standard), ThreadPoolExecutor(1) as thread:
+        try:
+            code = thread.submit(main, list(map(str, args))).result()
+        except SystemExit as stop:
+            code = stop.code
+    return _outcome(code, *(stream.detach().getvalue() for stream in streams[1:]), expect)
+
+
+def roomlog_process(*args, expect=0):
+    """`roomlog`, for a command that needs a process of its own."""
+    done = subprocess.run([*ROOMLOG, *map(str, args)], input=b"", capture_output=True)
+    return _outcome(done.returncode, done.stdout, done.stderr, expect)
+
+
+def _outcome(code, output, complaint, expect):
+    assert code == expect, (output, complaint)
+    if expect and complaint:
+        [line] = complaint.decode().splitlines()
         return line
-    assert done.stderr == b""
-    return done.stdout.decode()
+    assert complaint == b""
+    return output.decode()
 
 
 def json_lines(text):
