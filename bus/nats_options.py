@@ -45,7 +45,7 @@ def parse_nats_url(url: str) -> NatsOptions:
             given.setdefault(name, value)
     replicas = given.get("replicas", "1")
     if replicas not in ("1", "2", "3", "4", "5"):
-        raise ValueError(f"replicas is {replicas!r}: use a number from 1 to 5")
+        raise ValueError("the NATS option replicas must be a number from 1 to 5")
     for name in _FILES:
         if name in given:
             given[name] = os.path.expanduser(given[name])

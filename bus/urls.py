@@ -4,11 +4,14 @@ import os
 import re
 
 SCHEMES = ("memory", "sqlite", "nats", "tls", "ws", "wss")
-_HARMLESS_OPTIONS = ("replicas", "ca", "cert", "key")
+# Only if it is plain: after a mistyped separator, a value holds the next option too.
+_HARMLESS_OPTION = r"(replicas|ca|cert)=[\w./~-]*"
 
 
 def resolve_url(url: str | None = None) -> str:
     """`url`, else `ROOMLOG_URL`, else the embedded log of the current repository or folder."""
+    if url == "":  # an unset variable, which must not put a lock on a log that nobody else reads
+        raise ValueError("the log's URL is empty: give one, or leave it out for the default")
     return url or os.environ.get("ROOMLOG_URL") or default_url()
 
 
@@ -82,6 +85,9 @@ def redact_url(url: str) -> str:
     parts = re.split(r",(?=\w+://)", servers)
     hidden = ",".join(re.sub(r"(?s)^(\w+://)?.*@", r"\1***@", part) for part in parts)
     hidden = re.sub(r"(?s)\?.*", "?***", hidden)
+    # What stands in a port's place and is none may be a password whose "@HOST" was left out.
+    hidden = re.sub(r"(//[^/:,\[\]]*):(?!\d*(?:[,/?]|$))[^,]*", r"\1:***", hidden)
+    hidden = re.sub(r"(?s)[;&].*=.*", "***", hidden)  # options that lack their "?"
     return f"{hidden}?{'&'.join(map(_redact_option, options.split('&')))}" if options else hidden
 
 
@@ -89,4 +95,4 @@ def _redact_option(option: str) -> str:
     name, equals, _ = option.partition("=")
     if not equals:
         return "***"
-    return option if name in _HARMLESS_OPTIONS else f"{name}=***"
+    return option if re.fullmatch(_HARMLESS_OPTION, option) else f"{name}=***"

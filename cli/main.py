@@ -61,6 +61,12 @@ _EXIT_CODES = "Exit codes: 0 done, 1 failed, 2 wrong usage or input, 3 refused, 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        import re
+
+        from roomlog.bus.urls import redact_url
+
+        # argparse quotes the words that it cannot place, and a URL may hold a password.
+        message = re.sub(r"\w+://\S*[^\s']", lambda url: redact_url(url[0]), message)
         complain(f"{message}; see `{self.prog} --help`")
         sys.exit(USAGE)
 
@@ -70,6 +76,9 @@ def main(argv: list[str] | None = None) -> int:
     if name not in _TABLE:
         return _without_command(name)
     module_name, summary = _TABLE[name]
+    for stream, mode in (("stdin", "r"), ("stdout", "w")):
+        if getattr(sys, stream) is None:  # closed, as by `<&-`
+            setattr(sys, stream, open(os.devnull, mode))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale may lack an agent's characters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -31,6 +31,8 @@ def test_the_argument_beats_the_environment_which_beats_the_default(monkeypatch,
     monkeypatch.setenv("ROOMLOG_URL", "memory://env")
     assert resolve_url(None) == "memory://env"
     assert resolve_url("memory://given") == "memory://given"
+    with pytest.raises(ValueError, match="URL is empty"):
+        resolve_url("")
 
 
 def test_all_worktrees_share_one_file(monkeypatch, tmp_path):
@@ -64,6 +66,11 @@ def test_all_worktrees_share_one_file(monkeypatch, tmp_path):
         "nats://127.0.0.1:1?pasword=hunter2",
         "nats://127.0.0.1:1?hunter2",
         "nats://127.0.0.1:1?replicas=9",
+        "nats://127.0.0.1:1?replicas=3;password=hunter2",
+        "nats://127.0.0.1:1?replicas=3?password=hunter2&x=1",
+        "nats://127.0.0.1:1?key=hunter2&x=1",
+        "nats://127.0.0.1:1/&password=hunter2",
+        "nats://u:hunter2",
         "nats://127.0.0.1:1?nkey=hunter2",
         f"nats://127.0.0.1:1?creds={__file__.replace('test_urls', 'conftest')}",
         f"nats://127.0.0.1:1?nkey={__file__}",
@@ -83,6 +90,7 @@ async def test_a_bad_url_gets_one_line_with_no_secret(url):
         ("nats://u:p@a:1,nats://tok@b:2?replicas=3", "nats://***@a:1,nats://***@b:2?replicas=3"),
         ("tls://a:1?user=u&password=p@ss&ca=c.pem", "tls://a:1?user=***&password=***&ca=c.pem"),
         ("wss://gateway/v1?token=abc", "wss://gateway/v1?token=***"),
+        ("nats://[::1]:4222,b:2", "nats://[::1]:4222,b:2"),
         ("nats://u:p@ss@a", "nats://***@a"),
         ("sqlite:///home/me@work/x.db", "sqlite:///home/me@work/x.db"),
     ],

@@ -49,3 +49,14 @@ async def test_at_a_terminal_it_asks(sqlite_url, opened, answer, code):
     os.close(terminal)
     assert (done.returncode, b"for good?" in done.stderr) == (code, True)
     assert await admin.list_rooms(sqlite_url) == ["main"] * code
+
+
+def test_a_misplaced_url_is_not_shown_with_its_password():
+    said = roomlog("rooms", "nats://me:hunter2@127.0.0.1:1", expect=2)
+    assert "'nats://***@127.0.0.1:1'" in said
+
+
+def test_closed_standard_streams_are_no_terminal(sqlite_url):
+    command = [*ROOMLOG, "rooms", "delete", "main", "--url", sqlite_url]
+    done = subprocess.run(["sh", "-c", '"$@" <&- >&-', "sh", *command], capture_output=True)
+    assert (done.returncode, done.stderr.endswith(b"add --yes to go ahead\n")) == (2, True)
