@@ -2,12 +2,15 @@
 
 import json
 import shutil
+from base64 import b64decode
 from pathlib import Path
 
 import pytest
 
 from roomlog.bus.exports import replay
 from roomlog.bus.history import history
+from roomlog.bus.jetstream_stream import Stream
+from roomlog.bus.nats_connection import NatsConnection
 from roomlog.bus.reader import Reader
 from roomlog.protocol import snapshot
 from roomlog.protocol.messages import TYPES
@@ -70,6 +73,28 @@ async def test_a_sqlite_room_opens_from_its_snapshot(folder, cut, opened, room):
     after = 0 if room == "whole" else cut
     check_verdicts([plain(each.verdict) async for each in history(log, after)], folder, after)
     assert await log.append("a", b"") == reader.state.position + 1
+
+
+async def store_stream(connection, config, messages):
+    """Put a stream back as it was, but for the server's own times."""
+    stream, wire, first = Stream(connection, config["name"]), await connection.wire(), messages[0]
+    await stream.create(config | {"subjects": list({each["subject"] for each in messages})})
+    for message in [first] * (first["seq"] - 1) + messages:
+        head, body = (b64decode(message.get(part, "")) for part in ("hdrs", "data"))
+        await wire.request(message["subject"].encode(), body, 60, head)
+    if first["seq"] > 1:
+        await stream.call("PURGE", {"seq": first["seq"]})
+    await stream.call("UPDATE", config)
+
+
+async def test_a_nats_room_opens_from_its_base(folder, cut, nats_server, opened):
+    async with NatsConnection(nats_server.url) as connection:
+        for stream in json_lines((folder / "streams.jsonl").read_text()):
+            await store_stream(connection, **stream)
+    log = await opened(nats_server.url, "compacted", create=False)
+    async with Reader(log) as reader:
+        check_state(reader.state, folder)
+    check_verdicts([plain(each.verdict) async for each in history(log, cut)], folder, cut)
 
 
 @pytest.mark.parametrize("names", [["whole"], ["compacted"], ["archive", "compacted"]])
