@@ -101,7 +101,7 @@ export class Trail {
   #grant(event, entry) {
     const wait = this.#byRequest.get(event.request);
     if (wait) this.#close(wait, "granted", entry);
-    this.#begin(event, false, entry);
+    this.#begin(event, false, entry).inTheWay = wait?.inTheWay; // for looking back at the wait
   }
 
   #end(event, entry) {
