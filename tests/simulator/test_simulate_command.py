@@ -12,7 +12,9 @@ from roomlog.cli.main import main
 def simulate(*args, hash_seed="0"):
     command = [sys.executable, "-m", "roomlog.cli", "simulate", *args]
     env = os.environ | {"PYTHONHASHSEED": hash_seed}
-    return subprocess.run(command, capture_output=True, check=True, env=env).stdout
+    done = subprocess.run(command, capture_output=True, env=env)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout
 
 
 def test_seeds_repeat_byte_for_byte_across_processes(capsys):
