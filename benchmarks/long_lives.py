@@ -1,9 +1,11 @@
-"""Two figures for rooms that live long: the time to join one, and a reader's memory.
+"""Figures for rooms that live long: the time to join one, and a reader's memory.
 
     python benchmarks/long_lives.py join      # a room of 1,000,000 entries against one of 10,000
     python benchmarks/long_lives.py memory    # a simulated week of steady work
+    python benchmarks/long_lives.py leaks     # the bytes in use, which the allocator cannot blur
 
-Each exits 1 if its figure misses: a ratio over 2, or growth of over 5% after the second day.
+Each exits 1 if its figure misses: a ratio over 2, growth of over 5% after the second day, or a
+leak of a byte an entry.
 """
 
 import argparse
@@ -16,6 +18,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import ExitStack
 from itertools import count, islice
@@ -138,6 +141,12 @@ class Feed(Log):
     def __init__(self) -> None:
         self.batches: asyncio.Queue[list[Entry]] = asyncio.Queue(1)
 
+    async def give(self, reader: Reader, entries: Iterator[Entry], many: int) -> None:
+        for _ in range(many // 400):
+            await self.batches.put(batch := list(islice(entries, 400)))
+            await reader.reach(batch[-1].position)
+        gc.collect()
+
     async def append(self, sender: str, body: bytes) -> int:
         raise NotImplementedError
 
@@ -167,10 +176,7 @@ async def measure_memory(days: int) -> bool:
     async with Reader(feed) as reader:
         reader.listeners.append(Tally())
         for day in range(1, days + 1):
-            for _ in range(DAY // PACE // 400):
-                await feed.batches.put(batch := list(islice(entries, 400)))
-                await reader.reach(batch[-1].position)
-            gc.collect()
+            await feed.give(reader, entries, DAY // PACE)
             samples.append((resident_mib(), sys.getallocatedblocks()))
             print(
                 f"day {day}: {reader.state.position:>9,} entries, {len(reader.state.tasks):,} tasks"
@@ -183,6 +189,18 @@ async def measure_memory(days: int) -> bool:
     return max(resident, objects) <= 0.05
 
 
+async def measure_leaks() -> bool:
+    """Tracing is slow, so this room forgets in 1,000 s. The first half fills the bounded caches."""
+    feed, entries, samples, half = Feed(), steady_work(1000), [], 60_000
+    tracemalloc.start()
+    async with Reader(feed) as reader:
+        for _ in range(2):
+            await feed.give(reader, entries, half)
+            samples.append(tracemalloc.get_traced_memory()[0])
+            print(f"{reader.state.position:>7,} entries: {samples[-1]:,} bytes in use", flush=True)
+    return samples[1] - samples[0] < half
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -192,7 +210,10 @@ def main() -> int:
     join.add_argument("--entries", type=int, nargs=2, default=[10_000, 1_000_000])
     join.add_argument("--rounds", type=int, default=21)
     figures.add_parser("memory").add_argument("--days", type=int, default=7)
+    figures.add_parser("leaks")
     args = parser.parse_args()
+    if args.figure == "leaks":
+        return 0 if asyncio.run(measure_leaks()) else 1
     if args.figure == "join":
         return 0 if asyncio.run(measure_join(args.entries, args.rounds)) else 1
     return 0 if asyncio.run(measure_memory(max(args.days, 3))) else 1
