@@ -88,6 +88,11 @@ def _announce(url: str, servers: list[NatsServer], folder: Path, as_json: bool) 
             f"nats-server {version} cannot sync every write, so a power cut can lose the last "
             "minute; 2.10 and later can"
         )
+    if len(servers) > 1 and servers[0].version < (2, 10):
+        complain(
+            f"the replicas of a {version} cluster can diverge when a leader is lost, and then two "
+            "agents can hold one lease; use a current nats-server for real work"
+        )
     if as_json:
         nodes = [{"url": s.url, "pid": s.process and s.process.pid} for s in servers]
         print_json({"url": url, "version": version, "data": str(folder), "servers": nodes})

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from roomlog.bus import LogUnreachable, OutcomeUnknown, jetstream, jetstream_stream, open_log
 from roomlog.bus.jetstream_cursor import Cursor
+from roomlog.bus.jetstream_doctor import _server_findings
 from support.logs import fill, following, read_all
 from support.waiting import eventually
 
@@ -124,3 +125,16 @@ async def test_a_server_that_knows_no_leader_is_left(clustered, monkeypatch):
     with pytest.raises(LogUnreachable, match="has no leader"):
         await clustered.stream.info(seconds=0.05)
     assert wire.closed
+
+
+@pytest.mark.parametrize(
+    ("info", "levels"),
+    [
+        ({"version": "2.9.10", "cluster": "c"}, ["problem"]),
+        ({"version": "2.9.10"}, ["warning"]),
+        ({"version": "2.15.1", "cluster": "c"}, []),
+    ],
+)
+def test_doctor_fails_a_cluster_whose_replicas_can_diverge(info, levels):
+    findings = _server_findings("nats://127.0.0.1:4222", info, False)
+    assert [each.level for each in findings if each.check == "version"] == levels
