@@ -22,8 +22,9 @@ def test_a_slice_of_seeds_passes():
 
 
 @pytest.mark.heavy
-def test_more_seeds_pass():
-    assert failures(range(101, 801)) == {}
+@pytest.mark.parametrize("first", range(101, 801, 100))
+def test_more_seeds_pass(first):
+    assert failures(range(first, first + 100)) == {}
 
 
 def test_the_slice_has_every_fault_and_workload():
