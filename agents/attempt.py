@@ -109,7 +109,10 @@ class Task(Held):
             if found is not None and found is not False:
                 return await self._log(name, "succeeded", found)
         elif earlier is not None and earlier.status == "started" and once:
-            raise Park(f"step {name} was started by {earlier.by} and may have happened")
+            # A retry runs every step in doubt again, so the person must hear of them all.
+            doubts = (n for n, s in self._task.steps.items() if s.status == "started" and n != name)
+            others = "".join(f"; so may {other}" for other in doubts)
+            raise Park(f"step {name} was started by {earlier.by} and may have happened{others}")
         await self._log(name, "started")
         self.check()
         try:

@@ -107,7 +107,7 @@ class Scope:
         self._interrupt.__enter__()
 
     async def leave(self, error: BaseException | None) -> None:
-        if isinstance(error, GeneratorExit):  # a dropped coroutine can no longer wait
+        if not self._link.on_loop:
             return
         try:
             self._interrupt.__exit__(type(error) if error else None, error, None)

@@ -84,7 +84,6 @@ async def join_log(
     settings = _settings(agent, capabilities, heartbeat_seconds, remember_seconds, timeout_seconds)
     reader = Reader(log, agent=agent, wall_clock=wall_clock, snapshot_every=snapshot_every)
     link = Link(reader, agent, capabilities, timeout_seconds, rng or Random())
-    dropped = False
     try:
         await link.start(settings, present=present)
         pinned = link.state.settings
@@ -93,11 +92,8 @@ async def join_log(
                 text = "room %s was opened with %s_seconds=%s, which stands"
                 logger.warning(text, log.room, name, as_seconds(kept))
         yield Room(link)
-    except GeneratorExit:
-        dropped = True  # a coroutine that is being thrown away can no longer wait
-        raise
     finally:
-        if not dropped:
+        if link.on_loop:
             await link.close()
 
 

@@ -57,7 +57,7 @@ class Campaign:
         try:
             await self._scope.leave(error)
         finally:
-            if not isinstance(error, GeneratorExit):
+            if self._link.on_loop:
                 self._withdraw()
 
     def _withdraw(self) -> None:

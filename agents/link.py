@@ -53,6 +53,14 @@ class Link:
     def state(self) -> RoomState:
         return self.reader.state
 
+    @property
+    def on_loop(self) -> bool:
+        """False for a coroutine that is thrown away after its loop, and so can no longer wait."""
+        try:
+            return asyncio.get_running_loop() is self.loop
+        except RuntimeError:
+            return False
+
     def new_id(self, prefix: str) -> str:
         return f"{prefix}{self.rng.getrandbits(64):016x}"
 

@@ -1,5 +1,6 @@
 import asyncio
 from asyncio import create_task, sleep
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -288,3 +289,29 @@ async def test_a_nested_lease_passes_the_waiter_that_any_lease_around_it_blocks(
         await sleep(1)
         await hold(room, "inner", seconds=0)
     await waiter
+
+
+@pytest.mark.parametrize("inside", ["a lease", "a term", "a room"])
+@pytest.mark.parametrize("closed", [True, False], ids=["closed", "dropped"])
+@virtual
+async def test_a_generator_that_is_left_early_gives_back_what_it_holds(world, inside, closed):
+    room = await world.join("a")
+
+    async def stream():
+        async with AsyncExitStack() as stack:
+            if inside == "a room":
+                await (await stack.enter_async_context(world.joined("b"))).lease("x")
+            else:
+                await stack.enter_async_context(
+                    room.lead() if "term" in inside else room.lease("x")
+                )
+            yield
+
+    items = stream()
+    await anext(items)
+    assert world.state.leases
+    if closed:
+        await items.aclose()
+    del items
+    await sleep(1)
+    assert not world.state.leases and not world.state.candidates

@@ -1,4 +1,4 @@
-from asyncio import create_task, sleep
+from asyncio import create_task, gather, sleep
 
 import pytest
 
@@ -153,3 +153,22 @@ async def test_a_step_name_used_twice_is_an_error_and_not_a_silent_skip(world):
     start_workers(world, handler)
     with pytest.raises(TaskFailed, match="'send' is used twice"):
         await (await room.announce(max_attempts=1)).result()
+
+
+@virtual
+async def test_a_parked_task_names_every_step_in_doubt(world):
+    room, started = await world.join("p"), []
+
+    async def effect():
+        started.append(1)
+        if len(started) == 2:
+            world.loop.process.crash()
+        await sleep(1)
+
+    async def handler(task):
+        await gather(*(task.step(name, effect, once=True) for name in ("pay", "mail")))
+
+    start_workers(world, handler)
+    handle = await room.announce()
+    await sleep(20)
+    assert (await handle.status())["error"].endswith("may have happened; so may mail")
