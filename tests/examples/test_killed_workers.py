@@ -1,3 +1,4 @@
+import os
 import random
 import signal
 from collections import Counter
@@ -8,7 +9,7 @@ from roomlog.agents import TaskFailed
 from support.waiting import eventually_sync
 
 MAILER = """
-import asyncio, sys
+import asyncio, os, sys
 from pathlib import Path
 from one_email_per_ticket import Mail, main
 
@@ -16,7 +17,12 @@ class Audited(Mail):
     async def send(self, reply, key):
         with open("requests", "a") as requests:
             print(reply.to, key, file=requests)
-        return await super().send(reply, key)
+        receipt = await super().send(reply, key)
+        try:
+            os.symlink(str(os.getpid()), "first-victim")
+        except FileExistsError:
+            return receipt
+        await asyncio.Future()  # so that one kill is sure to fall between a send and its report
 
     def find(self, key):
         return super().find(key) if sys.argv[1] == "reconcile" else None
@@ -38,7 +44,11 @@ def test_200_tickets_with_workers_killed_at_random_give_200_emails(
     def emails():
         return list(tmp_path.glob("outbox/*.eml"))
 
-    kills = 0
+    eventually_sync((tmp_path / "first-victim").is_symlink, timeout=90)
+    first = [worker.pid for worker in workers].index(int(os.readlink(tmp_path / "first-victim")))
+    workers[first].kill()
+    workers[first] = start("-c", MAILER, recovery)
+    kills = 1
     for mark in sorted(rng.sample(range(1, 170), 10)):
         eventually_sync(lambda mark=mark: len(emails()) >= mark, timeout=90)
         victim = workers.pop(rng.randrange(3))
@@ -56,7 +66,7 @@ def test_200_tickets_with_workers_killed_at_random_give_200_emails(
     interrupted = sum(len(task["history"]) > 1 for task in tasks)
     print(f"{kills} kills, {interrupted} tasks interrupted, {len(requests)} requests to send")
     assert interrupted
-    assert recovery == "reconcile" or len(requests) > 200, "no kill fell just after a send"
+    assert recovery == "reconcile" or len(requests) > 200
 
 
 WORKER = """
