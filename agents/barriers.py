@@ -9,6 +9,7 @@ from roomlog.agents.values import copy_of, to_json
 from roomlog.agents.voice import Voice
 from roomlog.protocol import model
 from roomlog.protocol.codec import decode
+from roomlog.protocol.times import SECOND
 from roomlog.protocol.views import barrier_view
 
 logger = logging.getLogger("roomlog")
@@ -73,4 +74,11 @@ class Barrier:
     async def _opened(self) -> None:
         # A name that no barrier can have would be waited for in silence.
         decode(to_json({"type": "barrier.checkin", "phase": self.phase}))
-        await self._link.watcher.until(lambda: self.phase in self._link.state.barriers)
+        link = self._link
+        text = "barrier %r has not been opened; still waiting, unless its name is misspelt"
+        patience = link.state.settings.patience / SECOND
+        warning = link.loop.call_later(patience, logger.warning, text, self.phase)
+        try:
+            await link.watcher.until(lambda: self.phase in link.state.barriers)
+        finally:
+            warning.cancel()

@@ -28,6 +28,7 @@ _FINAL = frozenset(
     {
         *("stale_token", "stale_epoch", "already_exists", "already_voted", "already_decided"),
         *("already_succeeded", "deadline_passed", "dropped", "hops_exhausted", "not_first_claim"),
+        *("expired", "idempotency_conflict"),
     }
 )
 
@@ -230,12 +231,20 @@ class Outbox(Listener):
         self.round_trip += ((took if took < 1 else 1) - self.round_trip) / 4
         if request.on_verdict is not None:
             request.on_verdict(verdict, request.first_sent)
-        elif not verdict.ok and request.dated and request.copies > 0 and verdict.code not in _FINAL:
-            # A refusal uses up no key, so "refused" is true only once the other copies are spent.
-            request.refusal = verdict
-            request.resend_at = request.dated_at + LIFE_SECONDS + 1
+        elif not verdict.ok and request.copies > 0 and verdict.code not in _FINAL:
+            self._doubt(request, verdict)
             return
         self._finish(request, verdict)
+
+    def _doubt(self, request: Request, refusal: Verdict) -> None:
+        """A refusal uses up no key, so "refused" is true only once the other copies are spent."""
+        if request.dated:
+            request.refusal = refusal
+            request.resend_at = request.dated_at + LIFE_SECONDS + 1
+        else:
+            what = request.fields.get("type")
+            doubt = f"one copy of {what} was refused ({refusal.detail}), but another may yet apply"
+            self._finish(request, OutcomeUnknown(doubt))
 
     def _expired(self, request: Request) -> None:
         if request.skipped:

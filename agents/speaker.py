@@ -79,6 +79,8 @@ class Speaker:
 
         With a lease or task as `fence`, it counts only while that is held.
         """
+        if not isinstance(type, str):
+            raise ValueError(f"a message's type is a string, not {type!r}")
         if type.startswith(FAMILIES):
             raise ValueError(f"{type!r} is in a family of the protocol's: choose another type")
         if fields and "type" in fields:

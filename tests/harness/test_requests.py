@@ -69,6 +69,27 @@ async def test_a_refusal_is_reported_once_the_lost_copy_has_expired(world):
         await cancelling
 
 
+@virtual
+async def test_a_refused_announcement_is_unknown_while_a_copy_is_astray(world):
+    room = await world.join("a")
+    world.logs["a"].lose_sends = 1
+    announcing = create_task(room.announce(depends_on="nothing"))
+    await sleep(0.5)
+    world.logs["a"].lose_sends = 0
+    with pytest.raises(OutcomeUnknown, match=r"depends on nothing.*may yet apply"):
+        await announcing
+
+
+@virtual
+async def test_a_wait_for_a_barrier_that_nobody_opens_says_so(world, caplog):
+    waiting = create_task((await world.join("a")).barrier("biult").checkin())
+    await sleep(14)
+    assert not caplog.text
+    await sleep(2)
+    assert "barrier 'biult' has not been opened" in caplog.text
+    waiting.cancel()
+
+
 @pytest.mark.parametrize("skew", [-86_400, 86_400])
 @virtual
 async def test_this_machines_clock_does_not_matter(world, skew):
@@ -141,6 +162,7 @@ async def test_other_bad_input_is_named_and_nothing_is_sent(world):
         "neither JSON": lambda: room.announce(object()),
         "no field 'lease_secs'": lambda: room.post({"type": "task.claim", "lease_secs": 1}),
         "cannot set `from`": lambda: room.send("note", {"from": "b"}),
+        "type is a string": lambda: room.send(None),
         "family": lambda: room.send("task.note"),
         "called 'task.anounce'": lambda: room.handle({"task.anounce": print}),
         r"called \['note'\]": lambda: anext(room.messages(["note"])),
