@@ -1,6 +1,7 @@
 """The text of the spec against the code that it describes."""
 
 import re
+from hashlib import sha256
 from itertools import groupby
 from pathlib import Path
 from typing import get_args
@@ -11,6 +12,7 @@ from roomlog.protocol.messages import FAMILIES, TYPES, Message
 from roomlog.protocol.task_states import MOVES
 from roomlog.protocol.verdicts import Code
 from roomlog.simulator.vectors import rule_titles
+from support.world import virtual
 
 ROOT = Path(__file__).parents[2]
 SPEC = (ROOT / "specs/PROTOCOL.md").read_text()
@@ -73,3 +75,19 @@ def test_the_envelope_and_the_families_are_listed():
 
 def test_every_code_is_given_by_some_rule():
     assert [code for code in get_args(Code) if not re.search(rf"`{code}[` \n]", SPEC)] == []
+
+
+@virtual
+async def test_the_harness_spells_a_steps_key_as_the_spec_does(world):
+    example, key = re.search(r"For `(\[.+?\])` it is\s+`(\w{32})`", SPEC).groups()
+    room_id, task_id, step = msgspec.json.decode(example)
+    assert sha256(example.encode()).hexdigest().startswith(key)
+
+    async def handler(task):
+        return task.key(step)
+
+    opening = {"type": "room.open", "protocol": 1, "room_id": room_id}
+    await world.server.connect().append("p", msgspec.json.encode(opening))
+    room = await world.join("p")
+    world.spawn("w", lambda room: room.work(handler))
+    assert await (await room.announce(task_id=task_id)).result() == key
