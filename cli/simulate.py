@@ -20,7 +20,7 @@ def configure_simulate(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("scenario", nargs="?", metavar="SCENARIO", help="a TOML file, or a name from --list")
     which = parser.add_mutually_exclusive_group()
-    which.add_argument("--seed", type=_seed, default=1, metavar="N", help="one run (default: 1)")
+    which.add_argument("--seed", type=_seed, default="1", metavar="N", help="one run (default: 1)")
     which.add_argument("--seeds", type=_seeds, metavar="A..B", help="a run for each, A and B too")
     which.add_argument("--list", action="store_true", help="show the named scenarios")
     add("--naive", action="store_true", help="run a named scenario beside agents with no protocol")

@@ -203,7 +203,7 @@ class VirtualLoop(_EventLoop):  # type: ignore[misc]
                 self.process = process
                 try:
                     handle.context.run(handle.callback, *handle.args)
-                except Exception as error:
+                except (Exception, SystemExit) as error:
                     self.errors.append((process.name, error))
             self.steps += 1
             if not self.steps % _COLLECT_EVERY:

@@ -141,7 +141,9 @@ class _Conductor:
             try:
                 if plan.verify(run.outside) is False:
                     run.violations.append(Violation(OWN_CHECK, "it returned False"))
-            except Exception as error:
+            except KeyboardInterrupt:
+                raise
+            except BaseException as error:  # `sys.exit` and pytest's failures too
                 run.violations.append(Violation(OWN_CHECK, describe_error(error)))
 
     async def _leave(self) -> str | None:

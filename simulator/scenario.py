@@ -3,8 +3,8 @@
 import asyncio
 import os
 import shlex
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from functools import partial
 from math import inf
@@ -20,6 +20,7 @@ from roomlog.simulator.actor import Actor, Outside
 from roomlog.simulator.classics import CLASSICS
 from roomlog.simulator.faults import Fault, draw_faults
 from roomlog.simulator.plan import Plan, Program, Role
+from roomlog.simulator.processes import describe_error
 from roomlog.simulator.runs import execute
 from roomlog.simulator.scenario_file import PRODUCER, Agents, Scenario
 from roomlog.simulator.workloads import refusable
@@ -109,9 +110,22 @@ def _role(name: str, agents: Agents) -> Role:
     return Role(name, jobs, tuple(services), tuple(agents.capabilities))
 
 
+@contextmanager
+def _no_silent_exit(actor: Actor) -> Iterator[None]:
+    """`sys.exit` and pytest's failures are no `Exception`, so they would end a process unseen."""
+    try:
+        yield
+    except (Exception, asyncio.CancelledError, GeneratorExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        actor.record.note("error", value=describe_error(error))
+        raise RuntimeError(f"its code raised {type(error).__name__}") from error
+
+
 def _in_the_room(function: Callable[..., Any]) -> Program:
     async def program(actor: Actor) -> None:
-        await function(actor.room)
+        with _no_silent_exit(actor):
+            await function(actor.room)
 
     program.__name__ = getattr(function, "__name__", "its code")
     return program
@@ -125,7 +139,8 @@ async def _work(agents: Agents, actor: Actor) -> None:
     async def handle(task: Task) -> Any:
         assert agents.handler is not None
         note(task)
-        result = await agents.handler(task)
+        with _no_silent_exit(actor):
+            result = await agents.handler(task)
         note(task)
         return result
 

@@ -40,7 +40,7 @@ def _imported(value: object, info: ValidationInfo) -> object:
         raise ValueError(f"{value!r} is not of the form module:function")
     try:
         module = _import(module_name, (info.context or {}).get("folder"))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ValueError(f"cannot import {module_name}: {type(error).__name__}: {error}") from None
     if not hasattr(module, name):
         raise ValueError(f"{module_name} has no {name}{_hint(name, dir(module))}")

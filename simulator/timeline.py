@@ -14,6 +14,7 @@ from roomlog.simulator.runs import Run
 _CLUTTER = ("type", "idempotency_key", "session", "expires_at", "capabilities", "room_id")
 _BEFORE, _AFTER = 30, 6
 _WIDTH = 70
+_IDLE = re.compile(r": member\.heartbeat( candidate=false)? -> applied$")
 
 
 def timeline(run: Run, violation: Violation | None = None) -> list[str]:
@@ -58,7 +59,8 @@ def _around(rows: list[_Row], run: Run, violation: Violation, names: dict[int, s
     moment = run.stored_at[violation.position - 1] / 1e6 if violation.position else run.seconds
     if found := re.search(r"at (\d+\.\d{3}) s", violation.detail):
         moment = float(found[1]) + 0.001
-    bearing = _thinned([row for row in rows if not row[2] and pattern.search(row[1])])
+    told = (row for row in rows if not row[2] and not _IDLE.search(row[1]))
+    bearing = _thinned([row for row in told if pattern.search(row[1])])
     before = [row for row in bearing if row[0] <= moment][-_BEFORE:]
     after = [row for row in bearing if row[0] > moment][:_AFTER]
     faults = [row for row in rows if row[2] and row[0] <= (after[-1][0] if after else moment)]

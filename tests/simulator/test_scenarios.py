@@ -2,6 +2,7 @@ import asyncio
 import random
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,8 @@ def test_an_unkeyed_effect_is_found_out(tmp_path):
     report = failure.value.report
     assert f"billing.toml --seed {report['seed']}" in str(failure.value)
     assert 0 < len(report["shrunk"]["faults"]) < len(report["faults"])
+    timeline = "\n".join(report["shrunk"]["timeline"])
+    assert "lease.lapsed" in timeline and "member.heartbeat -> applied\n" not in timeline
 
 
 def test_windows_files_are_read(tmp_path):
@@ -140,3 +143,38 @@ def test_the_global_random_repeats_and_is_put_back():
     first, again, other = simulate({"agents": [{"name": "a", "run": draws}]}, [1, 1, 2])
     assert first.values == again.values != other.values
     assert random.getstate() == before
+
+
+@pytest.mark.parametrize("end", [sys.exit, pytest.fail])
+@pytest.mark.parametrize("place", ["run", "serve", "handler", "check"])
+def test_an_exit_or_a_pytest_failure_fails_the_run(place, end):
+    async def fine(task):
+        pass
+
+    async def ends(room_or_task):
+        end("enough")
+
+    scenario = one_task(fine, may_fail=True)
+    if place == "check":
+        scenario["check"] = lambda outside: end("enough")
+    else:
+        scenario["agents"][0][place] = ends
+    with pytest.raises(SimulationFailed, match=r"(SystemExit|Failed): enough"):
+        simulate(scenario, [1])
+
+
+def test_an_exit_in_a_task_of_its_own_fails_the_run():
+    async def leave():
+        sys.exit(0)
+
+    async def main(room):
+        await asyncio.wait([asyncio.create_task(leave())])
+
+    with pytest.raises(SimulationFailed, match="SystemExit: 0"):
+        simulate({"agents": [{"name": "a", "run": main}]}, [1])
+
+
+def test_a_module_that_exits_as_it_is_imported_is_named(tmp_path):
+    (tmp_path / "script.py").write_text("raise SystemExit(0)")
+    with pytest.raises(ValueError, match="cannot import script: SystemExit"):
+        simulate(edited(tmp_path, "billing:bill", "script:bill"))

@@ -66,6 +66,7 @@ def test_the_naive_comparison(capsys):
     ("args", "message"),
     [
         ("--seeds 9..1", "not a range"),
+        ("--seed 1 --seeds 1..2", "not allowed with"),
         ("--seed x", "not a whole number"),
         ("--seed 1 --faults 99", "no number 99"),
         ("--seeds 1..2 --timeline", "for one run"),
