@@ -117,11 +117,11 @@ class SqliteLog(StoredLog):
     def _committed(
         self, batch: list[_Append], previous_ts: int | None, entries: list[Entry]
     ) -> None:
+        self._wake()  # followers first, so that a sender wakes once, to find its verdict there
+        self._last_commit = (self._changes, previous_ts, entries)
         for (_, _, answer), entry in zip(batch, entries, strict=True):
             if not answer.done():
                 answer.set_result(entry.position)
-        self._wake()
-        self._last_commit = (self._changes, previous_ts, entries)
 
     async def _read(self, work: Callable[..., T], *args: object) -> T:
         # A reader finds the file locked only while another process recovers or closes it.
