@@ -97,7 +97,6 @@ def save(fresh: page.Results) -> None:
         write_json(RESULTS, saved)
     PAGE.write_text(page.fill(PAGE.read_text(encoding="utf-8"), saved), encoding="utf-8")
     PAGE.with_suffix(".svg").write_text(chart.draw(saved), encoding="utf-8")
-    print(f"Wrote {PAGE.relative_to(ROOT)} and its chart.")
 
 
 def write_json(path: Path, results: page.Results) -> None:
@@ -112,6 +111,7 @@ def first_cause(error: BaseException) -> str:
 
 def main() -> int:
     args, results, failures = parse(), page.Results(), 0
+    saving = not (args.quick or args.no_peers or args.no_save or args.profile)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))  # for a thousand sockets and streams
     # Either signal unwinds the case and stops its servers, in a background job too.
@@ -130,12 +130,15 @@ def main() -> int:
             results.measured[name] = time.strftime("%Y-%m-%d")
             took = time.monotonic() - started
             print(f"{name} ({took:.0f} s)\n{page.case_table(result)}\n", flush=True)
+            if saving:
+                save(results)  # so that an interrupted run keeps its finished cases
     if targets := [target for result in results.cases.values() for target in result.targets]:
         print(page.targets_table(targets), end="\n\n")
     if args.json:
         write_json(args.json, results)
-    if not (args.quick or args.no_peers or args.no_save or args.profile):
+    if saving:
         save(results)
+        print(f"Wrote {PAGE.relative_to(ROOT)} and its chart.")
     return 1 if failures else 0
 
 
