@@ -78,7 +78,8 @@ class Guard:
         while self._family(daemons=False) and time.monotonic() < linger:
             if not self._listen(time.monotonic() + _POLL_SECONDS):
                 break
-        return f"exit {self._code} {self._stop(daemons=False)}"
+        # A kill of the whole group can reach the command before `roomlog`, and still means all.
+        return f"exit {self._code} {self._stop(daemons=self._code == -signal.SIGKILL)}"
 
     def say(self, line: str) -> None:
         with suppress(OSError):

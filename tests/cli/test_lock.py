@@ -147,6 +147,13 @@ def test_nothing_outlives_a_killed_roomlog(cli, kill):
     await_death(*pids)
 
 
+def test_a_killed_command_takes_its_daemons_with_it(cli):
+    lock, pids = start_family(cli, "--lease-seconds", 8)
+    os.kill(pids[0], signal.SIGKILL)
+    await_death(*pids)
+    assert finish(lock).code != 0
+
+
 def test_the_command_does_not_outlive_a_killed_guard(cli):
     lock = cli.start("lock", "db", "--", "sh", "-c", "echo $$ $PPID; exec sleep 600")
     command, guard = map(int, lock.stdout.readline().split())
