@@ -1,6 +1,7 @@
 """A room's log on NATS JetStream: one server, or a cluster."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Iterator
 from contextlib import contextmanager
 from typing import Self
@@ -18,7 +19,7 @@ from roomlog.bus.nats_connection import (
     NoResponders,
     decode_reply,
 )
-from roomlog.bus.nats_wire import Reply, Wire
+from roomlog.bus.nats_wire import Reply, Wire, version_in
 from roomlog.bus.stored import StoredLog
 from roomlog.protocol.entry import Entry, message_id
 
@@ -31,6 +32,10 @@ _FEW_ENTRIES = 8  # cheaper to fetch one by one than through a consumer
 _ASKED_AT_ONCE = 16
 _DOUBTED = 16  # so many entries after an outage or an election are the leader's word
 _OUT_OF_SPACE = (10002, 10023, 10028, 10047)
+_DIVERGES = (
+    "room %s is replicated by nats-server %s, whose replicas can diverge when a leader is lost, "
+    "and then two agents can hold one lease; upgrade the servers"
+)
 
 
 class JetStreamLog(StoredLog):
@@ -51,7 +56,11 @@ class JetStreamLog(StoredLog):
             info = await log.stream.info()
             if info is None and not create:
                 raise checks.no_such_room(room, log.connection.where)
-            log.stream.check_format(info or await log.stream.create(log.stream.config()))
+            info = info or await log.stream.create(log.stream.config())
+            log.stream.check_format(info)
+            server = (await log.connection.wire()).info
+            if info["config"]["num_replicas"] > 1 and version_in(server) < (2, 10):
+                logging.getLogger("roomlog").warning(_DIVERGES, room, server.get("version"))
         except BaseException:
             await log.close()
             raise

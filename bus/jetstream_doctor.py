@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from ipaddress import ip_address
@@ -20,6 +19,7 @@ from roomlog.bus.jetstream_snapshots import SnapshotStream
 from roomlog.bus.jetstream_stream import RoomStream, Stream
 from roomlog.bus.memory import wall_clock
 from roomlog.bus.nats_connection import ApiError, NatsConnection
+from roomlog.bus.nats_wire import version_in
 from roomlog.protocol.times import parse_time
 
 _CLOCK_TRIES = 6
@@ -61,15 +61,11 @@ async def examine_nats(url: str, room: str | None, mend: bool) -> AsyncIterator[
             detail = "the URL names several servers that are no cluster, so agents see other rooms"
             yield Finding("problem", "replicas", detail, "name one, or give them a `cluster` block")
         account = await connection.api("INFO")
-        for finding in _examine_account(account, _version(wire.info)):
+        for finding in _examine_account(account, version_in(wire.info)):
             yield finding
         yield await _examine_clock(connection)
         async for finding in _examine_streams(connection, url, room, mend):
             yield finding
-
-
-def _version(info: dict[str, Any]) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", info.get("version", ""))[:3]))
 
 
 async def _examine_server(url: str, server: str) -> list[Finding]:
@@ -84,12 +80,12 @@ async def _examine_server(url: str, server: str) -> list[Finding]:
 
 def _server_findings(server: str, info: dict[str, Any], secure: bool) -> Iterator[Finding]:
     yield Finding("ok", "reachable", f"{server} runs nats-server {info.get('version')}")
-    if _version(info) < (2, 9):
+    if version_in(info) < (2, 9):
         yield Finding("problem", "version", f"{server} is older than 2.9", "upgrade nats-server")
-    elif _version(info) < (2, 10) and "cluster" in info:
+    elif version_in(info) < (2, 10) and "cluster" in info:
         detail = f"{server} is in a 2.9 cluster, whose replicas can diverge when a leader is lost"
         yield Finding("problem", "version", detail, "upgrade to a current nats-server")
-    elif _version(info) < (2, 10):
+    elif version_in(info) < (2, 10):
         yield Finding(
             "warning",
             "version",

@@ -10,6 +10,7 @@ import itertools
 import math
 import mmap
 import os
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -267,3 +268,8 @@ class Wire(asyncio.BufferedProtocol):
         finally:
             self.drop("the log was closed")
         await asyncio.sleep(0)  # the transport frees its socket in the next turn
+
+
+def version_in(info: dict[str, Any]) -> tuple[int, ...]:
+    """The version that a server gave in its greeting."""
+    return tuple(map(int, re.findall(r"\d+", info.get("version", ""))[:3]))

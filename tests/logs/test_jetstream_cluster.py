@@ -70,3 +70,10 @@ async def test_an_append_to_a_lost_leader_ends_with_the_election(nats_cluster, o
     leader.freeze()
     with pytest.raises(OutcomeUnknown, match="changed its leader"):
         await log.append("a", b"")
+
+
+async def test_a_room_replicated_by_a_server_that_diverges_says_so(nats_cluster, opened, caplog):
+    await opened(nats_cluster.servers[0].url + "?replicas=1", "single")
+    assert "diverge" not in caplog.text
+    await opened(nats_cluster.url)
+    assert ("diverge" in caplog.text) == (nats_cluster.servers[0].version < (2, 10))
