@@ -16,6 +16,7 @@ from roomlog.bus.nats_wire import Wire
 from roomlog.protocol.entry import Entry
 
 _PULL_SECONDS = 2
+_OVERDUE_SECONDS = _PULL_SECONDS + 0.1
 _SILENCE_SECONDS = 3
 _TICK_SECONDS = 0.5
 _EXPIRED = b"NATS/1.0 408"
@@ -38,6 +39,7 @@ class Cursor:
         self._idle = 0.0
         self._doubt: str | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._overdue: asyncio.TimerHandle | None = None
         self._subscription = wire.subscribe(self._inbox, self._received)
         self._timer = self._loop.call_later(_TICK_SECONDS, self._tick)
         wire.on_close[self._disconnected] = None
@@ -81,6 +83,17 @@ class Cursor:
                 request % (self._owed, most, _PULL_SECONDS * 10**9),
                 self._inbox,
             )
+            if self._overdue:
+                self._overdue.cancel()
+            self._overdue = self._loop.call_later(_OVERDUE_SECONDS, self._pull_again)
+
+    def _pull_again(self) -> None:
+        """A pull that runs out just as an entry arrives can end without its status."""
+        # Its status may only be late, and two open pulls must not overrun the limit.
+        if self._owed and self._left > checks.MAX_POSITION // 2:
+            silence, self._owed = self._silence, 0
+            self._pull()
+            self._silence = silence
 
     def _received(self, subject: bytes, reply: bytes, headers: bytes, body: bytes) -> None:
         self._silence = 0
@@ -151,6 +164,8 @@ class Cursor:
 
     def close(self) -> None:
         self._timer.cancel()
+        if self._overdue:
+            self._overdue.cancel()
         self.wire.on_close.pop(self._disconnected, None)
         self._give_up("it was closed")
         delete = f"$JS.API.CONSUMER.DELETE.{self._consumer}".encode()
