@@ -1,6 +1,7 @@
 """Fixtures for every topic."""
 
 import os
+import signal
 import uuid
 
 import pytest
@@ -14,6 +15,10 @@ def pytest_configure():
     for name in list(os.environ):
         if name.startswith("ROOMLOG_") and name != "ROOMLOG_NATS_SERVER":
             del os.environ[name]
+    # A shell's `&` and `nohup` ignore these, and the processes under test would inherit that.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")

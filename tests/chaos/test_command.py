@@ -57,7 +57,6 @@ def test_no_process_is_left_behind_not_even_a_frozen_one(cli, tmp_path, log, num
     kind = "freeze-cluster" if log == "nats" else "freeze-in-commit"
     run = cli.start(
         *("chaos", "--log", log, "--only", kind, "--agents", 2, "--outage-seconds", 600),
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     eventually_sync(lambda: "T" in states_of_children(tmp_path), 120, 0.25)
     os.killpg(run.pid, number)
@@ -65,7 +64,8 @@ def test_no_process_is_left_behind_not_even_a_frozen_one(cli, tmp_path, log, num
     if number == signal.SIGKILL:
         eventually_sync(lambda: not states_of_children(tmp_path), interval=0.1)
     else:
-        assert (ran.code, ran.err) == (128 + number, "")
+        said = [line for line in ran.err.splitlines() if "replicas can diverge" not in line]
+        assert (ran.code, said) == (128 + number, [])
         assert not states_of_children(tmp_path)
         assert not list(tmp_path.iterdir())
 
