@@ -12,15 +12,18 @@ from roomlog.agents.keeper import Keeper
 from roomlog.agents.outbox import Fields, Outbox
 from roomlog.agents.presence import Presence
 from roomlog.agents.ticker import Ticker
+from roomlog.agents.values import to_json
 from roomlog.agents.watcher import Watcher
-from roomlog.bus.errors import LogUnreachable
+from roomlog.bus.errors import LogUnreachable, OutcomeUnknown
 from roomlog.bus.reader import Reader
+from roomlog.protocol.codec import decode
 from roomlog.protocol.messages import PROTOCOL
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.times import format_time, micros
 from roomlog.protocol.verdicts import Verdict
 
 FAREWELL_SECONDS = 3.0  # after which leases are left to lapse, as after a crash
+_FRESH_SECONDS = 0.1
 
 
 class Link:
@@ -64,9 +67,16 @@ class Link:
     def new_id(self, prefix: str) -> str:
         return f"{prefix}{self.rng.getrandbits(64):016x}"
 
-    def time_in(self, seconds: float) -> str:
-        """A time on the log's clock, whatever this machine's clock says."""
-        return format_time(self.reader.log_time() + micros(seconds))
+    async def set_deadline(self, fields: Fields, seconds: float) -> None:
+        """Date `fields` on the log's clock, which may have stepped since it was last seen."""
+        fields["expires_at"] = format_time(self.reader.log_time() + micros(seconds))
+        if self.loop.time() - self.outbox.heard_at > _FRESH_SECONDS:
+            decode(to_json(fields))  # bad input sends nothing
+            try:
+                await self.outbox.ask({"type": "room.tick"}, self.timeout)
+            except OutcomeUnknown as error:
+                raise LogUnreachable(f"{fields['type']} was not sent: the log is silent") from error
+            fields["expires_at"] = format_time(self.reader.log_time() + micros(seconds))
 
     async def say(self, fields: Fields) -> Verdict:
         verdict = await self.outbox.ask(fields, self.timeout)

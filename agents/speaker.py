@@ -56,7 +56,7 @@ class Speaker:
         fields["max_attempts"] = max_attempts
         if start_within_seconds is not None:
             seconds = check_seconds("start_within_seconds", start_within_seconds)
-            fields["expires_at"] = link.time_in(seconds)
+            await link.set_deadline(fields, seconds)
         await self._voice.say(fields)
         return self.task(task_id)
 
@@ -141,7 +141,7 @@ class Speaker:
         proposal_id = link.new_id("p-") if proposal_id is None else proposal_id
         fields = _given(type="decision.propose", proposal_id=proposal_id, question=question)
         fields |= _given(voters=voters, options=options, quorum=quorum, commit=commit)
-        fields["expires_at"] = link.time_in(check_seconds("within_seconds", within_seconds))
+        await link.set_deadline(fields, check_seconds("within_seconds", within_seconds))
         try:
             await self._voice.say(fields)
         except Refused as refusal:
@@ -170,7 +170,7 @@ class Speaker:
         """
         link, roster = self._link, as_list(roster)
         fields = _given(type="barrier.open", phase=phase, roster=roster, quorum=quorum)
-        fields["expires_at"] = link.time_in(check_seconds("within_seconds", within_seconds))
+        await link.set_deadline(fields, check_seconds("within_seconds", within_seconds))
         try:
             await self._voice.say(fields)
         except Refused as refusal:

@@ -5,12 +5,15 @@ import logging
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from roomlog.agents.errors import UnknownAgentWarning
+from roomlog.protocol.codec import InvalidMessage, decode
 from roomlog.protocol.entry import Entry
+from roomlog.protocol.messages import BarrierOpen, DecisionPropose
 from roomlog.protocol.model import FINISHED_STATES
+from roomlog.protocol.times import SECOND, parse_time
 from roomlog.simulator import checkers
 from roomlog.simulator.actor import Outside
 from roomlog.simulator.injector import Injector
@@ -94,6 +97,7 @@ class _Conductor:
         plan = self._plan
         self._server = server = Server(seed=plan.seed, latency=plan.latency_seconds)
         self._processes = processes = Processes(plan, server)
+        self._stretched: float | None = None
         for role in plan.roles:
             processes.start_later(role, 0)
         Injector(plan, server, processes)
@@ -115,10 +119,25 @@ class _Conductor:
             busy = [life for life in processes.lives if life.waiting_for]
             if not busy and not processes.starting and (plan.naive or self._room_is_idle()):
                 return None
-            if loop.time() >= plan.seconds + plan.settle_seconds:
+            overdue = loop.time() - plan.seconds - plan.settle_seconds
+            if overdue >= 0 and overdue >= self._stretch():
                 stuck = "; ".join(map(_describe_wait, busy)) or "the room is not idle"
                 return f"{plan.settle_seconds:g} s after the faults healed, {stuck}"
         return None
+
+    def _stretch(self) -> float:
+        """A message that is on its way when the log's clock steps back gets that much longer."""
+        if self._stretched is None:
+            faults = self._plan.faults
+            back = sum(max(0, -each.amount) for each in faults if each.kind == "clock_step")
+            asked = [0.0]
+            for entry in self._server.entries if back else ():
+                with suppress(InvalidMessage):
+                    message = decode(entry.body)
+                    if isinstance(message, DecisionPropose | BarrierOpen):
+                        asked.append((parse_time(message.expires_at) - entry.ts) / SECOND)
+            self._stretched = min(back, max(asked))
+        return self._stretched
 
     def _room_is_idle(self) -> bool:
         """When to stop. Whether all has finished is for the checkers to say, from the log."""

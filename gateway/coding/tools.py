@@ -206,7 +206,8 @@ class Tools:
             self._check_known(agents)
             roster = list(dict.fromkeys([*(agents or self._connected()), desk.name]))
             opening = {"type": "barrier.open", "phase": phase, "roster": roster}
-            await desk.ask(opening | {"expires_at": desk.link.time_in(within_seconds)})
+            await desk.link.set_deadline(opening, within_seconds)
+            await desk.ask(opening)
         await desk.link.say({"type": "barrier.checkin", "phase": phase})
         await desk.wait(lambda: desk.state.barriers[phase].state != "open", wait_seconds)
         return f"Checked in: {describe_barrier(desk.state.barriers[phase])}."

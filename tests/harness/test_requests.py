@@ -99,6 +99,19 @@ async def test_this_machines_clock_does_not_matter(world, skew):
     assert (await room.decision("p").status())["remaining_seconds"] in (10, 11)
 
 
+@pytest.mark.parametrize("step", [-3600, 3600])
+@virtual
+async def test_a_deadline_is_right_after_a_step_of_the_logs_clock_that_nobody_saw(world, step):
+    room = await world.join("a")
+    for call in (
+        room.propose("?", ["a"], within_seconds=10),
+        room.open_barrier("p", ["a"], within_seconds=10),
+    ):
+        await sleep(1)
+        world.server.step_clock(step)
+        assert (await (await call).status())["remaining_seconds"] in (10, 11)
+
+
 @virtual
 async def test_a_call_outlasts_an_outage_longer_than_its_copies_live(world):
     room = await world.join("a", timeout_seconds=None)
@@ -149,6 +162,7 @@ async def test_a_bad_duration_is_never_read_as_the_default(world, seconds):
 @virtual
 async def test_other_bad_input_is_named_and_nothing_is_sent(world):
     room = await world.join("a")
+    await sleep(1)
     before = len(world.server.entries)
     calls = {
         "concurrency": lambda: room.work(print, concurrency=0),

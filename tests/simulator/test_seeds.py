@@ -27,6 +27,10 @@ def test_more_seeds_pass(first):
     assert failures(range(first, first + 100)) == {}
 
 
+def test_seeds_that_once_failed():
+    assert failures([3388, 9125]) == {}  # the log's clock steps back just before a proposal
+
+
 def test_the_slice_has_every_fault_and_workload():
     plans = [plan_for(seed) for seed in SLICE]
     assert {fault.kind for plan in plans for fault in plan.faults} == set(KINDS)
