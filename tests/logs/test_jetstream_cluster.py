@@ -10,6 +10,12 @@ from support.logs import append_patiently, fill, following, read_all
 pytestmark = pytest.mark.heavy
 
 
+def assert_same_but_for_late_copies(stored, followed):
+    """An append that timed out can land at any time, as when a frozen server wakes."""
+    assert stored[: len(followed)] == followed
+    assert {entry.body for entry in stored[len(followed) :]} <= {b"after", b"healed"}
+
+
 @pytest.mark.parametrize("fault", ["kill", "freeze"])
 async def test_losing_the_leader_that_a_client_is_connected_to(nats_cluster, opened, fault):
     log = await opened(nats_cluster.url)
@@ -29,7 +35,7 @@ async def test_losing_the_leader_that_a_client_is_connected_to(nats_cluster, ope
         leader.thaw()
         await asyncio.to_thread(leader.start)
         entries = await follower.reaches(await append_patiently(log, "a", b"healed"))
-    assert await read_all(await opened(leader.url)) == entries
+    assert_same_but_for_late_copies(await read_all(await opened(leader.url)), entries)
     assert await log.load_snapshot() == b"state"
 
 
@@ -60,7 +66,7 @@ async def test_kill_9_of_every_node_loses_nothing_acknowledged(nats_cluster, ope
         await asyncio.to_thread(nats_cluster.start)
         entries = await follower.reaches(await append_patiently(log, "a", b"after"))
     assert [entries[position - 1].body for position in positions] == [b"%d" % n for n in range(300)]
-    assert entries == await read_all(log)
+    assert_same_but_for_late_copies(await read_all(log), entries)
 
 
 async def test_an_append_to_a_lost_leader_ends_with_the_election(nats_cluster, opened, monkeypatch):
