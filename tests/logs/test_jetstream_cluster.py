@@ -32,6 +32,10 @@ async def test_losing_the_leader_that_a_client_is_connected_to(nats_cluster, ope
         entries = await follower.reaches(await append_patiently(log, "a", b"after"))
         assert entries[:20] == before
         assert [entry.position for entry in entries] == list(range(1, len(entries) + 1))
+        if leader.version < (2, 10):
+            # Woken, it may store the append that waited for it in its own replica alone.
+            # That is the server's fault which docs/chaos.md describes and opening warns of.
+            leader.kill()
         leader.thaw()
         await asyncio.to_thread(leader.start)
         entries = await follower.reaches(await append_patiently(log, "a", b"healed"))
