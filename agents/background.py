@@ -12,9 +12,6 @@ class Background:
         self._tasks: dict[asyncio.Task[None], None] = {}  # ordered, so that runs repeat
         self._stopped = False
 
-    def __len__(self) -> int:
-        return len(self._tasks)
-
     def spawn(self, work: Coroutine[Any, Any, None], context: Context | None = None) -> None:
         if self._stopped:
             work.close()

@@ -69,14 +69,17 @@ class Link:
 
     async def set_deadline(self, fields: Fields, seconds: float) -> None:
         """Date `fields` on the log's clock, which may have stepped since it was last seen."""
-        fields["expires_at"] = format_time(self.reader.log_time() + micros(seconds))
+        fields["expires_at"] = self._time_in(seconds)
         if self.loop.time() - self.outbox.heard_at > _FRESH_SECONDS:
             decode(to_json(fields))  # bad input sends nothing
             try:
                 await self.outbox.ask({"type": "room.tick"}, self.timeout)
             except OutcomeUnknown as error:
                 raise LogUnreachable(f"{fields['type']} was not sent: the log is silent") from error
-            fields["expires_at"] = format_time(self.reader.log_time() + micros(seconds))
+            fields["expires_at"] = self._time_in(seconds)
+
+    def _time_in(self, seconds: float) -> str:
+        return format_time(self.reader.log_time() + micros(seconds))
 
     async def say(self, fields: Fields) -> Verdict:
         verdict = await self.outbox.ask(fields, self.timeout)

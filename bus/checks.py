@@ -12,6 +12,7 @@ from roomlog.protocol.names import check_agent_name
 # well below the 1 MiB at which a NATS server hangs up.
 MAX_BODY_BYTES = 768 * 1024
 MAX_POSITION = 2**40 - 1
+SOUND_CLUSTERS_FROM = (2, 10)  # the replicas of an older nats-server can diverge
 BATCH_ENTRIES = 500
 BATCH_BYTES = 4 * 1024 * 1024
 

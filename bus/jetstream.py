@@ -59,7 +59,10 @@ class JetStreamLog(StoredLog):
             info = info or await log.stream.create(log.stream.config())
             log.stream.check_format(info)
             server = (await log.connection.wire()).info
-            if info["config"]["num_replicas"] > 1 and version_in(server) < (2, 10):
+            if (
+                info["config"]["num_replicas"] > 1
+                and version_in(server) < checks.SOUND_CLUSTERS_FROM
+            ):
                 logging.getLogger("roomlog").warning(_DIVERGES, room, server.get("version"))
         except BaseException:
             await log.close()

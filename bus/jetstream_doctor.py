@@ -82,7 +82,7 @@ def _server_findings(server: str, info: dict[str, Any], secure: bool) -> Iterato
     yield Finding("ok", "reachable", f"{server} runs nats-server {info.get('version')}")
     if version_in(info) < (2, 9):
         yield Finding("problem", "version", f"{server} is older than 2.9", "upgrade nats-server")
-    elif version_in(info) < (2, 10) and "cluster" in info:
+    elif version_in(info) < checks.SOUND_CLUSTERS_FROM and "cluster" in info:
         detail = f"{server} is in a 2.9 cluster, whose replicas can diverge when a leader is lost"
         yield Finding("problem", "version", detail, "upgrade to a current nats-server")
     elif version_in(info) < (2, 10):

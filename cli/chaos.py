@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from roomlog.bus.checks import SOUND_CLUSTERS_FROM
 from roomlog.cli import common
 from roomlog.simulator.chaos import report
 from roomlog.simulator.chaos.cluster import ClusterSite
@@ -85,7 +86,11 @@ async def run_chaos(args: argparse.Namespace) -> int:
     else:
         kept = [f"The log, the record and the agents' output are in {folder}"] if keep else []
         print("", *map(common.printable, [*report.describe(summary), *kept]), sep="\n")
-    if violations and isinstance(site, ClusterSite) and site.servers[0].version < (2, 10):
+    if (
+        violations
+        and isinstance(site, ClusterSite)
+        and site.servers[0].version < SOUND_CLUSTERS_FROM
+    ):
         common.complain(
             "the replicas of a 2.9 cluster are known to diverge when a leader is lost; name a "
             "current nats-server in ROOMLOG_NATS_SERVER"

@@ -5,6 +5,7 @@ import signal
 import time
 from pathlib import Path
 
+from roomlog.bus.checks import SOUND_CLUSTERS_FROM
 from roomlog.bus.errors import LogUnreachable
 from roomlog.bus.local_nats import NatsCluster, NatsServer
 from roomlog.bus.urls import default_url, sqlite_path
@@ -88,7 +89,7 @@ def _announce(url: str, servers: list[NatsServer], folder: Path, as_json: bool) 
             f"nats-server {version} cannot sync every write, so a power cut can lose the last "
             "minute; 2.10 and later can"
         )
-    if len(servers) > 1 and servers[0].version < (2, 10):
+    if len(servers) > 1 and servers[0].version < SOUND_CLUSTERS_FROM:
         complain(
             f"the replicas of a {version} cluster can diverge when a leader is lost, and then two "
             "agents can hold one lease; use a current nats-server for real work"
