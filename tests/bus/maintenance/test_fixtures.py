@@ -12,6 +12,7 @@ from roomlog.bus.jetstream.client.connection import NatsConnection
 from roomlog.bus.jetstream.stream import Stream
 from roomlog.bus.maintenance.exports import replay
 from roomlog.bus.reader import Reader
+from roomlog.bus.values import fetch_all, refs_in
 from roomlog.protocol import snapshot
 from roomlog.protocol.codec import encode
 from roomlog.protocol.messages import TYPES
@@ -21,6 +22,7 @@ from support.logs import read_all
 from support.storage import Recorder, json_lines, plain, roomlog
 
 SETS = sorted((Path(__file__).parents[2] / "fixtures").glob("v*"))
+NEWEST = max(path for path in SETS if not path.name.endswith("-opened"))
 
 
 @pytest.fixture(params=SETS, ids=lambda path: path.name)
@@ -58,8 +60,18 @@ def check_state(state, folder):
     check(json.loads(encode(room_view(state))), json.loads((folder / "state.json").read_text()))
 
 
+async def check_values(log, state, folder):
+    """Fetching checks each value against its hash."""
+    named = (folder / "state.json").read_text().count('"sha256"')
+    assert len(await fetch_all(log, refs_in(room_view(state)))) == named
+
+
+def test_the_newest_set_has_large_values():
+    assert '"sha256"' in (NEWEST / "state.json").read_text()
+
+
 def test_the_newest_set_has_every_message_type():
-    lines = json_lines((SETS[-1] / "whole.jsonl").read_text())
+    lines = json_lines((NEWEST / "whole.jsonl").read_text())
     assert {line.get("type") for line in lines} > set(TYPES)
 
 
@@ -71,6 +83,7 @@ async def test_a_sqlite_room_opens_from_its_snapshot(folder, cut, opened, room):
     async with reader:
         check_verdicts(recorder.verdicts.values(), folder, cut)
         check_state(reader.state, folder)
+    await check_values(log, reader.state, folder)
     after = 0 if room == "whole" else cut
     check_verdicts([plain(each.verdict) async for each in history(log, after)], folder, after)
     assert await log.append("a", b"") == reader.state.position + 1
@@ -95,6 +108,7 @@ async def test_a_nats_room_opens_from_its_base(folder, cut, nats_server, opened)
     log = await opened(nats_server.url, "compacted", create=False)
     async with Reader(log) as reader:
         check_state(reader.state, folder)
+    await check_values(log, reader.state, folder)
     check_verdicts([plain(each.verdict) async for each in history(log, cut)], folder, cut)
 
 
@@ -109,6 +123,7 @@ async def test_an_export_imports(folder, log_url, opened, room_name):
     roomlog("import", folder / "compacted.jsonl", "--url", log_url, "--room", room_name)
     async with Reader(await opened(log_url)) as reader:
         check_state(reader.state, folder)
+    await check_values(reader.log, reader.state, folder)
 
 
 async def test_a_snapshot_loads(folder, cut, opened):
