@@ -14,6 +14,8 @@ from roomlog.protocol import messages as wire
 from roomlog.protocol.entry import message_id, position_of
 from roomlog.protocol.verdicts import Judged
 
+__all__ = ["Conversation"]
+
 _SHOWN = {
     "chat": ("to", "text"),
     "decision.propose": ("proposal_id", "question", "options", "voters"),
