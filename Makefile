@@ -12,14 +12,14 @@ demo: $(CORE)
 	$(BIN)/roomlog demo
 
 test: $(VENV) nats-server
-	$(BIN)/pytest -n 4 -m "not heavy"
+	$(BIN)/pytest -n 4 --dist worksteal -m "not heavy"
 
 # The tests that `make test` leaves out.
 test-all: $(VENV) nats-server
 	sh tools/install_heavy.sh
 	@$(PYTHON) tools/unpack_debian.py promtool --packages prometheus
 	@$(PYTHON) tools/unpack_debian.py nginx
-	$(BIN)/pytest -n 2 -m heavy
+	$(BIN)/pytest -n 3 --dist worksteal -m heavy
 	$(MAKE) test-old-nats
 	sh tests/coding/editors/run.sh -m "editors and quick" tests/coding/editors
 
