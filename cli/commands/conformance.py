@@ -35,7 +35,7 @@ def configure_conformance(parser: argparse.ArgumentParser) -> None:
         type=int,
         choices=PROTOCOLS,
         default=1,
-        help="the protocol to check a reader on; a reader of 2 also reads 1 (default: 1)",
+        help="the protocol to check on; a reader of 2 also reads 1 (default: 1)",
     )
     parser.add_argument(
         "--only",
@@ -119,13 +119,12 @@ def _check_agent(args: argparse.Namespace) -> Report:
     import asyncio
 
     from roomlog.conformance.agent.cases import CHECKS
+    from roomlog.conformance.agent.check import choose
     from roomlog.conformance.agent.runner import check_agent, program
 
     if args.save is not None:
         raise ValueError("--save is for readers; with --agent, --json shows each failure's lines")
-    if args.protocol != 1:
-        raise ValueError("--protocol is for readers; an agent is checked in a room on protocol 1")
-    checks = select(CHECKS, args.only) if args.only else CHECKS
+    checks = choose(CHECKS, args.only or (), args.protocol)
     done: list[Result] = []
 
     def show_progress(result: Result) -> None:
@@ -135,13 +134,14 @@ def _check_agent(args: argparse.Namespace) -> Report:
     checking = check_agent(
         checks,
         program(_words(args.agent)),
+        protocol=args.protocol,
         lease_seconds=args.lease_seconds,
         timeout_seconds=args.timeout_seconds,
         jobs=args.jobs,
         on_result=show_progress,
     )
     try:
-        return Report(args.agent, asyncio.run(checking))
+        return Report(args.agent, asyncio.run(checking), args.protocol)
     finally:
         _set_status_line("")
 

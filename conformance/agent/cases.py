@@ -1,9 +1,9 @@
 """The situations that the kit puts an agent in. The monitor judges its work throughout."""
 
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
+from roomlog.conformance.agent.check import Check, Play
 from roomlog.conformance.agent.monitor import TIME_TO_STOP, RuleViolation
 from roomlog.conformance.agent.room import SUBJECT, TestRoom
 from roomlog.protocol import messages as wire
@@ -12,24 +12,14 @@ from roomlog.protocol.codec import canonical
 RESOURCE = "conduct"
 STEPS = ["first", "second"]
 _LONG = 600  # seconds: longer than any check
-_Play = Callable[[TestRoom], Awaitable[None]]
-
-
-@dataclass(frozen=True)
-class Check:
-    group: str  # the role that the agent is told to play
-    name: str
-    rules: tuple[str, ...]
-    play: _Play
-    short_seat: bool = False  # the seat's 3N is the kit's lease length; else N is a minute
 
 
 CHECKS: list[Check] = []
 
 
-def _check(role: str, name: str, *rules: str, short_seat: bool = False) -> Callable[[_Play], _Play]:
-    def register(play: _Play) -> _Play:
-        CHECKS.append(Check(role, name, rules, play, short_seat))
+def _check(role: str, name: str, *rules: str, **needs: Any) -> Callable[[Play], Play]:
+    def register(play: Play) -> Play:
+        CHECKS.append(Check(role, name, rules, play, **needs))
         return play
 
     return register

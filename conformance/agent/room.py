@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -28,43 +28,82 @@ class Broken(Exception):
     """The program crashed or broke the line protocol, so no rule can be blamed."""
 
 
+class Scene:
+    """What the processes of one check share: the log, its state and its clock."""
+
+    def __init__(
+        self,
+        start: int,
+        lease_seconds: float,
+        timeout_seconds: float,
+        launch: Callable[["TestRoom"], asyncio.Task[None]],
+    ) -> None:
+        self.state = RoomState()
+        self.log: list[Judged] = []
+        self.rooms: list[TestRoom] = []
+        self.transcript: deque[str] = deque(maxlen=_EVIDENCE_LINES)
+        self.changed = asyncio.Event()
+        self.lease_seconds = lease_seconds
+        self.timeout_seconds = timeout_seconds
+        self.launch = launch
+        self._loop = asyncio.get_running_loop()
+        self._began = self._loop.time()
+        self._start = start
+        self._last_note = ""
+
+    def now(self) -> int:
+        return self._start + micros(self._loop.time() - self._began)
+
+    def note(self, who: str, line: bytes) -> None:
+        note = f"{who:5} {line[:2000].decode(errors='replace').strip()}"
+        if note == self._last_note:  # a run of work shows as its latest line
+            self.transcript.pop()
+        self._last_note = note
+        self.transcript.append(f"{(self.now() - self._start) / SECOND:5.2f} s {note}")
+
+
 class TestRoom:
-    """Owns the log and the state of one check, and decides when the agent gets each entry.
+    """Starts one process of the agent, and decides when it gets each entry of the scene's log.
 
     The real rules judge every entry. A check may delay entries, or drop or double the agent's
     messages, but the agent always reads the log in order.
     """
 
-    def __init__(
-        self,
-        write: Callable[[bytes], object],
-        start: int,
-        lease_seconds: float,
-        timeout_seconds: float,
-    ) -> None:
-        self.state = RoomState()
-        self.lease_seconds = lease_seconds
-        self.monitor = Monitor(self.state, micros(lease_seconds))
-        self.log: list[Judged] = []
-        self.own: list[Judged] = []  # posted by the agent, and not by a twin that the kit plays
+    def __init__(self, scene: Scene) -> None:
+        self.state = scene.state
+        self.log = scene.log
+        self.lease_seconds = scene.lease_seconds
+        self.monitor = Monitor(self.state, micros(self.lease_seconds))
+        self.own: list[Judged] = []  # posted by this process, and not by a twin
         self.copies: Callable[[dict[str, Any]], int] = lambda message: 1  # how many reach the log
         self.feed_limit: int | None = None  # later entries are held back
         self.ticking = True
         self.stopping = False
         self.follows = 0
-        self.transcript: deque[str] = deque(maxlen=_EVIDENCE_LINES)
-        self._write = write
-        self._loop = asyncio.get_running_loop()
-        self._began = self._loop.time()
-        self._start = start
-        self._timeout_seconds = timeout_seconds
+        self.write: Callable[[bytes], object] = lambda line: None  # set once the process runs
+        self._scene = scene
         self._following = False
         self._delivered = 0
-        self._changed = asyncio.Event()
-        self._last_note = ""
+        self._changed = scene.changed
+        scene.rooms.append(self)
+        self._number = str(len(scene.rooms)) if len(scene.rooms) > 1 else ""
+        self._process = scene.launch(self)
 
     def now(self) -> int:
-        return self._start + micros(self._loop.time() - self._began)
+        return self._scene.now()
+
+    def another(self) -> Self:
+        """Start one more process of the agent, with the same name and role, on the same log.
+
+        The result has that process's own `monitor`, `own`, `copies` and feed.
+        """
+        return type(self)(self._scene)
+
+    async def kill(self) -> None:
+        """End the process with no warning. With `another`, that is a restart."""
+        self._following = False
+        self._process.cancel()
+        await asyncio.wait([self._process])
 
     def post(self, sender: str, type: str, **fields: Any) -> Verdict:
         """Speak as another member."""
@@ -95,7 +134,7 @@ class TestRoom:
     async def until(
         self, done: Callable[[], object], what: str, within: float | None = None
     ) -> None:
-        seconds = within or self._timeout_seconds
+        seconds = within or self._scene.timeout_seconds
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not done():
@@ -164,19 +203,16 @@ class TestRoom:
         self.log.append(judged)
         if own:
             self.own.append(judged)
-        self.monitor.appended(judged, own)
-        self.deliver(self.feed_limit)
+        for room in self._scene.rooms:
+            room.monitor.appended(judged, own and room is self)
+            room.deliver(room.feed_limit)
         self._changed.set()
         return judged
 
     def _send(self, fields: dict[str, Any]) -> None:
         line = encode(fields) + b"\n"
         self._note("kit", line)
-        self._write(line)
+        self.write(line)
 
     def _note(self, who: str, line: bytes) -> None:
-        note = f"{who:5} {line[:2000].decode(errors='replace').strip()}"
-        if note == self._last_note:  # a run of work shows as its latest line
-            self.transcript.pop()
-        self._last_note = note
-        self.transcript.append(f"{(self.now() - self._start) / SECOND:5.2f} s {note}")
+        self._scene.note(who + self._number, line)

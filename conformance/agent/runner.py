@@ -3,14 +3,14 @@
 import asyncio
 import os
 import signal
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from roomlog.bus.memory import wall_clock
-from roomlog.conformance.agent.cases import Check
+from roomlog.conformance.agent.check import Check
 from roomlog.conformance.agent.monitor import RuleViolation
-from roomlog.conformance.agent.room import SUBJECT, Broken, TestRoom
+from roomlog.conformance.agent.room import SUBJECT, Broken, Scene, TestRoom
 from roomlog.conformance.report import Result, Status
 from roomlog.protocol.messages import MAX_MESSAGE_BYTES
 
@@ -90,6 +90,7 @@ async def check_agent(
     checks: Sequence[Check],
     launch: Launch,
     *,
+    protocol: int = 1,
     lease_seconds: float = LEASE_SECONDS,
     timeout_seconds: float = 30,
     jobs: int = 1,
@@ -106,16 +107,19 @@ async def check_agent(
                 why = "the checks after an error were not run"
                 results[check] = Result(check.group, check.name, "skipped", check.rules, why)
             else:
-                results[check] = await _run(check, launch, clock, lease_seconds, timeout_seconds)
+                results[check] = await _run(
+                    check, launch, protocol, clock, lease_seconds, timeout_seconds
+                )
             on_result(results[check])
 
-    await _first_failure([run_checks() for _ in range(jobs)], asyncio.FIRST_EXCEPTION)
+    await _first_failure([run_checks() for _ in range(jobs)])
     return [results[check] for check in checks]
 
 
 async def _run(
     check: Check,
     launch: Launch,
+    protocol: int,
     clock: Callable[[], int],
     lease_seconds: float,
     timeout_seconds: float,
@@ -124,39 +128,75 @@ async def _run(
     began = loop.time()
     status: Status = "passed"
     rules, message = check.rules, ""
-    async with launch(check.group) as agent:
-        room = TestRoom(agent.write, clock(), lease_seconds, timeout_seconds)
+    agents: list[Running] = []
+    tasks: list[asyncio.Task[None]] = []
+    outcome: asyncio.Future[None] = loop.create_future()
+
+    async def attend(room: TestRoom) -> None:
+        async with launch(check.group) as agent:
+            agents.append(agent)
+            room.write = agent.write
+            # Only a cancellation ends the process, so none interrupts the clearing away.
+            listening = start(listen(room, agent))
+            try:
+                await loop.create_future()
+            finally:
+                listening.cancel()
+                await asyncio.wait([listening])
+
+    async def listen(room: TestRoom, agent: Running) -> None:
+        await room.listen(agent.output)
+        if not room.stopping:
+            raise Broken(f"{await agent.ending()} before it was told to stop")
+        if room.monitor.holds_anything():
+            raise RuleViolation("it exited without giving back what it held or had asked for")
+
+    def ended(task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if error and not outcome.done():
+            outcome.set_exception(error)
+
+    def start(job: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        tasks.append(asyncio.create_task(job))
+        tasks[-1].add_done_callback(ended)
+        return tasks[-1]
+
+    async def play() -> None:
+        # The process starts at the check's first wait, so the entries before that are there for it.
+        room = TestRoom(scene)
         heartbeat = lease_seconds / 3 if check.short_seat else max(60, 5 * lease_seconds)
-        room.post("producer", "room.open", protocol=1, heartbeat_seconds=heartbeat)
+        room.post("producer", "room.open", protocol=protocol, heartbeat_seconds=heartbeat)
+        start(room.keep_time())
+        await check.play(room)
 
-        async def listen() -> None:
-            await room.listen(agent.output)
-            if not room.stopping:
-                raise Broken(f"{await agent.ending()} before it was told to stop")
-            if room.monitor.holds_anything():
-                raise RuleViolation("it exited without giving back what it held or had asked for")
-
+    scene = Scene(clock(), lease_seconds, timeout_seconds, lambda room: start(attend(room)))
+    try:
         try:
-            # The check goes first, so that its entries are there before the agent posts.
-            scene = [check.play(room), listen(), room.keep_time()]
-            await _first_failure(scene, asyncio.FIRST_COMPLETED)
-        except RuleViolation as violation:
-            status, rules, message = "failed", violation.rules or rules, str(violation)
-        except Broken as broken:
-            status, message = "error", str(broken)
+            await asyncio.wait([start(play()), outcome], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                if not task.cancelling():
+                    task.cancel()
+            await asyncio.wait(tasks)
+        if outcome.done():
+            outcome.result()
+    except RuleViolation as violation:
+        status, rules, message = "failed", violation.rules or rules, str(violation)
+    except Broken as broken:
+        status, message = "error", str(broken)
     evidence = {
-        "lines": "\n".join(room.transcript),
-        "stderr": agent.stderr.decode(errors="replace"),
+        "lines": "\n".join(scene.transcript),
+        "stderr": b"".join(agent.stderr for agent in agents).decode(errors="replace"),
     }
     shown = {key: text.strip() for key, text in evidence.items() if message and text.strip()}
     return Result(check.group, check.name, status, rules, message, shown, loop.time() - began)
 
 
-async def _first_failure(jobs: Sequence[Awaitable[None]], return_when: str) -> None:
-    """Run `jobs` until `return_when`, cancel the rest, and raise what any of them raised."""
+async def _first_failure(jobs: Sequence[Awaitable[None]]) -> None:
+    """Run `jobs` until one fails, cancel the rest, and raise what any of them raised."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
-        await asyncio.wait(tasks, return_when=return_when)
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
     finally:
         for task in tasks:
             task.cancel()

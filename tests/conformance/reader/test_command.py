@@ -55,7 +55,6 @@ def test_protocol_2_is_checked_only_when_asked_for(run):
     assert {result["group"] for result in report["results"]} == {"waits", "generated"}
     assert run("--only", "W1")[0] == 2
     assert json.loads(run("--json", "--only", TICKS)[1])["protocol"] == 1
-    assert "--protocol is for readers" in run("--agent", "true", "--protocol", 2)[2]
 
 
 def test_generated_logs_for_protocol_2_open_on_it_or_are_upgraded():

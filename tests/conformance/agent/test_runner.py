@@ -1,0 +1,62 @@
+"""Which checks a call runs, and what the runner gives a check: a protocol and more processes."""
+
+from dataclasses import replace
+
+import pytest
+
+from roomlog.conformance.agent.cases import CHECKS
+from roomlog.conformance.agent.check import Check, choose
+
+from .test_checks import harness, judged, plain, problems
+
+BASIC = Check("worker", "basic", ("A1",), None)
+KINDS = [
+    BASIC,
+    replace(BASIC, name="added", extended=True),
+    replace(BASIC, name="waits", protocol=2),
+    replace(BASIC, name="cut off", gateway=True),
+    replace(BASIC, name="votes", group="voter", extended=True),
+]
+
+
+@pytest.mark.parametrize(
+    ("call", "names"),
+    [
+        ({}, ["basic"]),
+        ({"only": ["worker", "A1"]}, ["basic"]),
+        ({"only": ["voter"]}, ["votes"]),
+        ({"protocol": 2}, ["basic", "added", "waits", "votes"]),
+        ({"gateway": True}, ["basic", "added", "cut off", "votes"]),
+    ],
+)
+def test_only_a_call_that_asks_for_more_goes_beyond_the_basic_set(call, names):
+    assert [check.name for check in choose(KINDS, **call)] == names
+
+
+@pytest.mark.parametrize(("word", "flag"), [("waits", "--protocol 2"), ("cut", "--gateway")])
+def test_a_check_that_the_call_cannot_play_names_the_flag(word, flag):
+    with pytest.raises(ValueError, match=f"need {flag}$"):
+        choose(KINDS, [word])
+
+
+def test_the_basic_set_is_fixed():
+    assert len(choose(CHECKS)) == 22
+
+
+@pytest.mark.parametrize("agent", [harness, plain()], ids=["harness", "plain"])
+def test_the_basic_set_plays_on_protocol_2(agent):
+    assert problems(judged(agent, choose(CHECKS), protocol=2)) == []
+
+
+def test_a_second_process_is_judged_by_its_own_grants():
+    async def play(room):
+        assert room.state.protocol == 2
+        await room.until(lambda: room.monitor.worked, "start work")
+        second = room.another()
+        await second.until(lambda: room.state.queue.size, "queue")
+        await room.kill()
+        assert second.own and not second.monitor.worked
+        room.post("operator", "lease.revoke", resources=["conduct"])
+        await second.until(lambda: second.monitor.worked, "start work")
+
+    assert problems(judged(harness, [Check("holder", "restarts", (), play)], protocol=2)) == []
