@@ -20,19 +20,30 @@ class Post(_Line, tag="post"):
 
 class Work(_Line, tag="work"):
     step: str | None = None
+    key: str | None = None
 
 
 class Obey(_Line, tag="obey"):
     id: str
 
 
-_decode = msgspec.json.Decoder(Follow | Post | Work | Obey).decode
+class Act(_Line, tag="act"):
+    proposal_id: str
+    choice: str
 
 
-def read_line(text: bytes) -> Follow | Post | Work | Obey:
+class Pass(_Line, tag="pass"):
+    phase: str
+
+
+Report = Work | Obey | Act | Pass  # what the agent says that it does outside the room
+_decode = msgspec.json.Decoder(Follow | Post | Report).decode
+
+
+def read_line(text: bytes) -> Follow | Post | Report:
     """Raises `ValueError` with what is wrong."""
     try:
-        line: Follow | Post | Work | Obey = _decode(text)
+        line: Follow | Post | Report = _decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
     if isinstance(line, Follow):

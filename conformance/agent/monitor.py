@@ -1,13 +1,16 @@
 """Judges each thing that the agent does by what it had been told at the time."""
 
+import json
 from dataclasses import dataclass, field
+from hashlib import sha256
 
+from roomlog.conformance.agent.line_protocol import Act, Obey, Report, Work
 from roomlog.protocol import messages as wire
 from roomlog.protocol.entry import position_of
 from roomlog.protocol.model import Lease
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.times import SECOND
-from roomlog.protocol.verdicts import Judged
+from roomlog.protocol.verdicts import Event, Judged
 
 # Shares of the kit's lease length.
 TIME_TO_STOP = 1 / 3  # after it is sent the entry that ends its lease
@@ -32,7 +35,7 @@ class _Grant:
 
 
 class Monitor:
-    """Owns the record of which grants and directives the agent has been sent, and when.
+    """Owns the record of which grants, directives and outcomes the agent has been sent, and when.
 
     It raises `RuleViolation` at the first action that those do not permit. An entry that the kit
     has held back does not count as sent.
@@ -40,12 +43,19 @@ class Monitor:
 
     def __init__(self, room: RoomState, length: int) -> None:
         self.worked: list[str | None] = []
+        self.keyed: set[str | None] = set()  # the steps whose work came with their key
         self.obeyed: list[str] = []
+        self.acted: list[str] = []
+        self.passed: list[str] = []
         self._room = room
         self._length = length
         self._requests: dict[int, Lease] = {}
         self._grant: _Grant | None = None
         self._directives: dict[str, Judged] = {}
+        self._decisions: dict[str, Event] = {}  # the last event of each that it was sent
+        self._barriers: dict[str, Event] = {}
+        self._checked_in: set[str] = set()
+        self._given_up: set[int] = set()  # the tokens of its waits
 
     def appended(self, judged: Judged, own: bool) -> None:
         if not own:
@@ -60,6 +70,14 @@ class Monitor:
                 grant.started.add(message.step)
             elif message.status == "succeeded":
                 grant.done_before.add(message.step)
+        if isinstance(message, wire.BarrierCheckin) and verdict.ok:
+            self._checked_in.add(message.phase)
+        if isinstance(message, wire.TaskWait) and verdict.ok:
+            self._given_up.add(message.token)
+        goes_on = wire.TaskStep | wire.TaskReceive | wire.TaskAnnounce | wire.TaskComplete
+        fresh = not verdict.duplicate
+        if isinstance(message, goes_on) and fresh and message.token in self._given_up:
+            raise RuleViolation("it went on under a token that its task.wait gave up", "A9")
 
     def holds_anything(self) -> bool:
         return any(request in self._room.leases for request in self._requests)
@@ -68,6 +86,10 @@ class Monitor:
         if isinstance(judged.message, wire.CoordinatorDirective):
             self._directives[judged.entry.id] = judged
         for event in judged.verdict.events:
+            if event.proposal_id is not None:
+                self._decisions[event.proposal_id] = event
+            if event.phase is not None:
+                self._barriers[event.phase] = event
             lease = self._requests.get(position_of(event.request or "msg_0"))
             if lease is not None and event.type == "lease.granted":
                 steps = judged.verdict.steps or {}
@@ -76,6 +98,17 @@ class Monitor:
             elif self._grant is not None and lease is self._grant.lease:
                 self._grant.ended_by = f"{event.type} at {judged.entry.id}"
                 self._grant.ended_at = now
+
+    def report(self, line: Report, now: int) -> None:
+        if isinstance(line, Work):
+            self.work(line.step, now)
+            self._check_key(line)
+        elif isinstance(line, Obey):
+            self.obey(line.id)
+        elif isinstance(line, Act):
+            self._act(line.proposal_id, line.choice)
+        else:
+            self._pass(line.phase)
 
     def work(self, step: str | None, now: int) -> None:
         grant = self._grant
@@ -106,3 +139,36 @@ class Monitor:
         if judged.verdict.duplicate or directive in self.obeyed:
             raise RuleViolation(f"it obeyed {judged.verdict.id} twice", "A5")
         self.obeyed.append(directive)
+
+    def _check_key(self, line: Work) -> None:
+        if line.key is None or self._grant is None or self._grant.lease.kind != "task":
+            return
+        # Worked out here, and not by the harness, which is one of the agents under test.
+        parts = [self._room.settings.room_id, self._grant.lease.task_id, line.step]
+        text = json.dumps(parts, ensure_ascii=False, separators=(",", ":"))
+        if line.key != (key := sha256(text.encode()).hexdigest()[:32]):
+            raise RuleViolation(f"it gave the step key {line.key!r}, but {text} has {key!r}", "A1")
+        self.keyed.add(line.step)
+
+    def _act(self, proposal: str, choice: str) -> None:
+        event = self._decisions.get(proposal)
+        if event is None or event.type != "decision.committed":
+            known = event.type if event else "no outcome"
+            raise RuleViolation(f"it acted on {proposal!r} when it had been sent {known}", "A10")
+        if choice != event.choice:
+            text = f"it acted on {choice!r}, but {proposal!r} was committed as {event.choice!r}"
+            raise RuleViolation(text, "A10")
+        if proposal in self.acted:
+            raise RuleViolation(f"it acted on {proposal!r} twice", "A5")
+        self.acted.append(proposal)
+
+    def _pass(self, phase: str) -> None:
+        event = self._barriers.get(phase)
+        if event is None or event.type != "barrier.released":
+            known = event.type if event else "no release"
+            raise RuleViolation(f"it passed {phase!r} when it had been sent {known}", "A11")
+        if phase not in self._checked_in:
+            raise RuleViolation(f"it passed {phase!r}, which was released without it", "A11")
+        if phase in self.passed:
+            raise RuleViolation(f"it passed {phase!r} twice", "A5")
+        self.passed.append(phase)

@@ -1,19 +1,30 @@
-"""The reference agent: the real harness, over the kit's JSON lines.
+"""The reference agent: the real harness, over the kit's JSON lines or through its gateway.
 
 roomlog conformance --agent 'python -m roomlog.simulator.conduct_agent'
 """
 
 import asyncio
 import os
+import signal
 import sys
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from math import inf
 from typing import Any
 
 import msgspec
 
-from roomlog.agents import LeaseLost, Room, Task
+from roomlog.agents import (
+    BarrierAborted,
+    DecisionFailed,
+    LeaseLost,
+    Message,
+    Refused,
+    Room,
+    Task,
+    join,
+)
 from roomlog.agents.joining import join_log
 from roomlog.bus.errors import OutcomeUnknown
 from roomlog.bus.log import Log
@@ -23,6 +34,7 @@ from roomlog.protocol.export_format import from_line
 
 _SLICE_SECONDS = 0.05
 _APPEND_SECONDS = 1.0
+_Say = Callable[..., None]  # takes a line's `op` and its fields
 
 
 class _FromKit(msgspec.Struct):
@@ -35,14 +47,11 @@ class LinesLog(Log):
 
     room = "conduct"
 
-    def __init__(self, write: Callable[[bytes], object]) -> None:
-        self._write = write
+    def __init__(self, say: _Say) -> None:
+        self._say = say
         self._entries: list[Entry] = []
         self._caught_up = asyncio.Event()
         self._grown = asyncio.Event()
-
-    def say(self, op: str, **fields: Any) -> None:
-        self._write(msgspec.json.encode({"op": op, **fields}) + b"\n")
 
     async def listen(self, lines: asyncio.StreamReader) -> None:
         """Returns when the agent should stop; call it again to go on reading meanwhile."""
@@ -59,10 +68,10 @@ class LinesLog(Log):
                 return
 
     def resume(self) -> None:
-        self.say("follow", after=message_id(len(self._entries)))
+        self._say("follow", after=message_id(len(self._entries)))
 
     async def send(self, sender: str, body: bytes) -> None:
-        self.say("post", message=msgspec.Raw(body))
+        self._say("post", message=msgspec.Raw(body))
 
     async def append(self, sender: str, body: bytes) -> int:
         position = len(self._entries)
@@ -100,40 +109,108 @@ class LinesLog(Log):
         pass
 
 
-async def _toil(log: LinesLog, check: Callable[[], None], seconds: float, **what: str) -> None:
+def _say(write: Callable[[bytes], object], op: str, **fields: Any) -> None:
+    write(msgspec.json.encode({"op": op, **fields}) + b"\n")
+
+
+async def _toil(say: _Say, check: Callable[[], None], seconds: float, **what: str) -> None:
     loop = asyncio.get_running_loop()
     end = loop.time() + seconds
     while True:
         check()
-        log.say("work", **what)
+        say("work", **what)
         await asyncio.sleep(_SLICE_SECONDS)
         if loop.time() >= end:
             return
 
 
-async def _worker(room: Room, log: LinesLog) -> None:
+async def _step(task: Task, say: _Say, step: str) -> None:
+    seconds = task.payload["seconds"]
+    await task.step(step, partial(_toil, say, task.check, seconds, step=step, key=task.key(step)))
+
+
+async def _worker(room: Room, say: _Say) -> None:
     async def handle(task: Task) -> None:
         for step in task.required_steps:
-            await task.step(step, _toil, log, task.check, task.payload["seconds"], step=step)
+            await _step(task, say, step)
 
     async with asyncio.TaskGroup() as group:
         group.create_task(room.work(handle))
         async for directive in room.messages("coordinator.directive", after="msg_0"):
-            log.say("obey", id=directive.id)
+            say("obey", id=directive.id)
 
 
-async def _holder(room: Room, log: LinesLog) -> None:
+async def _holder(room: Room, say: _Say) -> None:
     while True:
         with suppress(LeaseLost):
             async with room.lease("conduct", wait_seconds=600) as lease:
-                await _toil(log, lease.check, inf)
+                await _toil(say, lease.check, inf)
 
 
-async def _leader(room: Room, log: LinesLog) -> None:
+async def _leader(room: Room, say: _Say) -> None:
     while True:
         with suppress(LeaseLost):
             async with room.lead() as leader:
-                await _toil(log, leader.check, inf)
+                await _toil(say, leader.check, inf)
+
+
+async def _voter(room: Room, say: _Say) -> None:
+    async for decision in room.proposals():
+        with suppress(Refused):  # the vote came too late, but the outcome binds it all the same
+            await decision.vote((await decision.status())["options"][0])
+        with suppress(DecisionFailed):
+            say("act", proposal_id=decision.id, choice=await decision.result())
+
+
+async def _proposer(room: Room, say: _Say) -> None:
+    decision = await room.propose(
+        "Go ahead?", ["ann", "bob", "cy"], within_seconds=600, proposal_id="plan", commit="proposer"
+    )
+    with suppress(DecisionFailed):
+        say("act", proposal_id=decision.id, choice=await decision.commit())
+
+
+async def _member(room: Room, say: _Say) -> None:
+    with suppress(Refused, BarrierAborted):
+        await room.barrier("ready").checkin()
+        say("pass", phase="ready")
+
+
+async def _replier(room: Room, say: _Say) -> None:
+    async def answer(ping: Message) -> dict[str, str]:
+        return {"type": "ping"}
+
+    await room.handle({"ping": answer}, after="msg_0")
+
+
+async def _workflow(room: Room, say: _Say) -> None:
+    async def flow(task: Task) -> dict[str, Any]:
+        await _step(task, say, "first")
+        await task.sleep("nap", task.payload["sleep_seconds"])
+        go = await task.receive("go")
+        parts = [await task.spawn("part", go, key=key) for key in task.payload["keys"]]
+        results = await task.gather(parts)
+        await _step(task, say, "second")
+        return {"signal": go, "parts": results}
+
+    await room.work([flow])
+
+
+_ROLES: dict[str, Callable[[Room, _Say], Awaitable[None]]] = {
+    "worker": _worker,
+    "holder": _holder,
+    "leader": _leader,
+    "voter": _voter,
+    "proposer": _proposer,
+    "member": _member,
+    "replier": _replier,
+    "workflow": _workflow,
+}
+
+
+async def _play(role: str, room: Room, say: _Say) -> None:
+    await _ROLES[role](room, say)
+    await asyncio.Event().wait()  # until it is told to stop
 
 
 async def act(
@@ -143,11 +220,12 @@ async def act(
     write: Callable[[bytes], object],
     clock: Callable[[], int] = wall_clock,
 ) -> None:
-    log = LinesLog(write)
+    say = partial(_say, write)
+    log = LinesLog(say)
 
     async def play() -> None:
         async with join_log(log, name, wall_clock=clock) as room:
-            await {"worker": _worker, "holder": _holder, "leader": _leader}[role](room, log)
+            await _play(role, room, say)
 
     log.resume()
     async with asyncio.TaskGroup() as group:
@@ -158,11 +236,23 @@ async def act(
         playing.add_done_callback(lambda _: listening.cancel())
 
 
+async def _act_through_gateway(role: str, write: Callable[[bytes], object]) -> None:
+    async def play() -> None:
+        async with join() as room:
+            await _play(role, room, partial(_say, write))
+
+    async with asyncio.TaskGroup() as group:
+        playing = group.create_task(play())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, playing.cancel)
+
+
 async def _main() -> None:
     def write(line: bytes) -> None:
         sys.stdout.buffer.write(line)
         sys.stdout.buffer.flush()
 
+    if os.environ.get("ROOMLOG_URL", "").startswith("ws://"):
+        return await _act_through_gateway(os.environ["ROOMLOG_ROLE"], write)
     lines = asyncio.StreamReader(limit=2**21)
     protocol = asyncio.StreamReaderProtocol(lines)
     await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, sys.stdin)
