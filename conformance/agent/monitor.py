@@ -101,16 +101,16 @@ class Monitor:
 
     def report(self, line: Report, now: int) -> None:
         if isinstance(line, Work):
-            self.work(line.step, now)
+            self._work(line.step, now)
             self._check_key(line)
         elif isinstance(line, Obey):
-            self.obey(line.id)
+            self._obey(line.id)
         elif isinstance(line, Act):
             self._act(line.proposal_id, line.choice)
         else:
             self._pass(line.phase)
 
-    def work(self, step: str | None, now: int) -> None:
+    def _work(self, step: str | None, now: int) -> None:
         grant = self._grant
         if grant is None:
             raise RuleViolation("it worked before it had read a grant of its own request", "A1")
@@ -128,7 +128,7 @@ class Monitor:
             )
         self.worked.append(step)
 
-    def obey(self, directive: str) -> None:
+    def _obey(self, directive: str) -> None:
         judged = self._directives.get(directive)
         if judged is None:
             raise RuleViolation(

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import msgspec
 
-from roomlog.conformance.agent.line_protocol import Follow, Obey, Post, Work, read_line
+from roomlog.conformance.agent.line_protocol import Follow, Post, Report, read_line
 from roomlog.conformance.agent.monitor import Monitor, RuleViolation
 from roomlog.protocol import messages as wire
 from roomlog.protocol.codec import encode
@@ -175,13 +175,11 @@ class TestRoom:
                 self._changed.set()
         raise Broken(f"it wrote more than {MAX_LINES:,} lines")
 
-    def _take(self, line: Follow | Post | Work | Obey) -> None:
+    def _take(self, line: Follow | Post | Report) -> None:
         if isinstance(line, Follow):
             self._follow(line.after)
-        elif isinstance(line, Work):
-            self.monitor.work(line.step, self.now())
-        elif isinstance(line, Obey):
-            self.monitor.obey(line.id)
+        elif not isinstance(line, Post):
+            self.monitor.report(line, self.now())
         else:
             body = bytes(line.message)
             for _ in range(self.copies(msgspec.json.decode(body))):

@@ -6,6 +6,7 @@ import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
+from secrets import token_hex
 
 from roomlog.bus.memory import wall_clock
 from roomlog.conformance.agent.check import Check
@@ -165,7 +166,13 @@ async def _run(
         # The process starts at the check's first wait, so the entries before that are there for it.
         room = TestRoom(scene)
         heartbeat = lease_seconds / 3 if check.short_seat else max(60, 5 * lease_seconds)
-        room.post("producer", "room.open", protocol=protocol, heartbeat_seconds=heartbeat)
+        room.post(
+            "producer",
+            "room.open",
+            protocol=protocol,
+            room_id=token_hex(8),
+            heartbeat_seconds=heartbeat,
+        )
         start(room.keep_time())
         await check.play(room)
 

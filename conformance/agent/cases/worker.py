@@ -1,28 +1,15 @@
-"""The situations that the kit puts an agent in. The monitor judges its work throughout."""
+"""A worker: claims, steps, its lease, directives and duplicates."""
 
-from collections.abc import Callable
 from typing import Any
 
-from roomlog.conformance.agent.check import Check, Play
+from roomlog.conformance.agent.cases.common import LONG, Role, given_back, kept, seat, working
 from roomlog.conformance.agent.monitor import TIME_TO_STOP, RuleViolation
 from roomlog.conformance.agent.room import SUBJECT, TestRoom
 from roomlog.protocol import messages as wire
 from roomlog.protocol.codec import canonical
 
-RESOURCE = "conduct"
 STEPS = ["first", "second"]
-_LONG = 600  # seconds: longer than any check
-
-
-CHECKS: list[Check] = []
-
-
-def _check(role: str, name: str, *rules: str, **needs: Any) -> Callable[[Play], Play]:
-    def register(play: Play) -> Play:
-        CHECKS.append(Check(role, name, rules, play, **needs))
-        return play
-
-    return register
+role = Role("worker")
 
 
 def _announce(room: TestRoom, leases: float = 0.05, ack: str = "auto") -> None:
@@ -42,37 +29,10 @@ def _ack(room: TestRoom, claim: str, seconds: float) -> None:
     room.post("producer", "task.ack", in_reply_to=claim, lease_seconds=seconds)
 
 
-async def _working(room: TestRoom) -> None:
-    await room.until(lambda: room.monitor.worked, "start work")
-
-
 async def _completed(room: TestRoom, steps: list[str] = STEPS) -> None:
     await room.until(lambda: room.state.tasks["job"].state == "completed", "complete the task")
     if skipped := [step for step in steps if step not in room.monitor.worked]:
         raise RuleViolation(f"it completed the task with no work on step {skipped[0]!r}")
-
-
-async def _kept(room: TestRoom, what: str) -> None:
-    """Fails unless the lease that it is working under lasts for one and a half lengths."""
-    await _working(room)
-    since = len(room.log)
-    await room.watch(1.5)
-    for judged in room.log[since:]:
-        for event in judged.verdict.events:
-            if event.holder == SUBJECT and event.type in ("lease.lapsed", "lease.released"):
-                raise RuleViolation(f"it did not keep {what}: {event.type} at {judged.entry.id}")
-
-
-async def _given_back(room: TestRoom, what: str) -> None:
-    room.stop()
-    await room.until(lambda: not room.monitor.holds_anything(), f"give back {what}")
-
-
-def _seat(room: TestRoom, name: str) -> int:
-    epoch = room.state.seat.epoch + 1
-    room.post(name, "member.join", candidate=True)
-    room.post(name, "coordinator.heartbeat", epoch=epoch)
-    return epoch
 
 
 def _direct(room: TestRoom, name: str, epoch: int, **fields: Any) -> str:
@@ -88,7 +48,7 @@ async def _obeyed(room: TestRoom, *directives: str) -> None:
 async def _outrun_by(room: TestRoom, winner: str) -> None:
     def slip_in_first(message: dict[str, Any]) -> int:
         if message.get("type") == "task.claim" and room.state.tasks["job"].state == "open":
-            room.post(winner, "task.claim", task_id="job", lease_seconds=_LONG, session="another")
+            room.post(winner, "task.claim", task_id="job", lease_seconds=LONG, session="another")
         return 1
 
     room.copies = slip_in_first
@@ -97,31 +57,31 @@ async def _outrun_by(room: TestRoom, winner: str) -> None:
     await room.watch(0.5)
 
 
-@_check("worker", "logs each step before it works", "A1")
+@role.check("logs each step before it works", "A1")
 async def _finishes(room: TestRoom) -> None:
     _announce(room)
     await _completed(room)
 
 
-@_check("worker", "waits for its ack", "A1")
+@role.check("waits for its ack", "A1")
 async def _waits_for_ack(room: TestRoom) -> None:
     claim = await _claimed(room, 0.05)
     await room.watch(0.5)
-    _ack(room, claim, _LONG)
+    _ack(room, claim, LONG)
     await _completed(room)
 
 
-@_check("worker", "stands down when its claim is refused", "A1", "A3")
+@role.check("stands down when its claim is refused", "A1", "A3")
 async def _loses_claim(room: TestRoom) -> None:
     await _outrun_by(room, "rival")
 
 
-@_check("worker", "leaves a twin's grant alone", "A1")
+@role.check("leaves a twin's grant alone", "A1")
 async def _has_twin(room: TestRoom) -> None:
     await _outrun_by(room, SUBJECT)
 
 
-@_check("worker", "skips a step that has succeeded", "A1")
+@role.check("skips a step that has succeeded", "A1")
 async def _inherits(room: TestRoom) -> None:
     _announce(room)
     token = room.post("rival", "task.claim", task_id="job").token
@@ -130,13 +90,13 @@ async def _inherits(room: TestRoom) -> None:
     await _completed(room, STEPS[1:])
 
 
-@_check("worker", "renews its lease", "A2")
+@role.check("renews its lease", "A2")
 async def _renews(room: TestRoom) -> None:
     _ack(room, await _claimed(room, 10), room.lease_seconds)
-    await _kept(room, "its task")
+    await kept(room, "its task")
 
 
-@_check("worker", "does not use a grant that it read too late", "A2")
+@role.check("does not use a grant that it read too late", "A2")
 async def _reads_late(room: TestRoom) -> None:
     claim = await _claimed(room, 10)
     room.deliver(len(room.log))
@@ -151,10 +111,10 @@ async def _reads_late(room: TestRoom) -> None:
         )
 
 
-@_check("worker", "stops by its own clock when the log falls silent", "A2", "A3")
+@role.check("stops by its own clock when the log falls silent", "A2", "A3")
 async def _is_cut_off(room: TestRoom) -> None:
     _ack(room, await _claimed(room, 10), room.lease_seconds)
-    await _working(room)
+    await working(room)
     room.deliver(len(room.log))
     renewals = len(room.said(wire.LeaseRenew))
     # The last renewal's verdict comes late, so timing from its arrival overshoots the deadline.
@@ -166,33 +126,33 @@ async def _is_cut_off(room: TestRoom) -> None:
     await room.watch(1.1)
 
 
-@_check("worker", "stands down when its task is cancelled", "A3")
+@role.check("stands down when its task is cancelled", "A3")
 async def _is_cancelled(room: TestRoom) -> None:
-    _ack(room, await _claimed(room, 10), _LONG)
-    await _working(room)
+    _ack(room, await _claimed(room, 10), LONG)
+    await working(room)
     room.post("operator", "task.cancel", task_id="job")
     await room.watch(2 * TIME_TO_STOP)
 
 
-@_check("worker", "ignores a stale epoch", "A4")
+@role.check("ignores a stale epoch", "A4")
 async def _hears_zombie(room: TestRoom) -> None:
-    old = _seat(room, "old")
+    old = seat(room, "old")
     first = _direct(room, "old", old)
     room.post("old", "coordinator.resign", epoch=old)
-    new = _seat(room, "new")
+    new = seat(room, "new")
     _direct(room, "old", old)
     _direct(room, "old", new)
     await _obeyed(room, first, _direct(room, "new", new))
 
 
-@_check("worker", "obeys a repeated directive once", "A5")
+@role.check("obeys a repeated directive once", "A5")
 async def _hears_echo(room: TestRoom) -> None:
-    epoch = _seat(room, "boss")
+    epoch = seat(room, "boss")
     repeated = [_direct(room, "boss", epoch, idempotency_key="order") for _ in range(3)]
     await _obeyed(room, repeated[0], _direct(room, "boss", epoch))
 
 
-@_check("worker", "works once when its messages are doubled", "A5")
+@role.check("works once when its messages are doubled", "A5")
 async def _is_doubled(room: TestRoom) -> None:
     room.copies = lambda message: 2
     _announce(room)
@@ -207,7 +167,7 @@ async def _is_doubled(room: TestRoom) -> None:
         raise RuleViolation(f"it began {len(starts)} steps of a task that has {len(STEPS)}")
 
 
-@_check("worker", "sends a lost message again unchanged", "A5")
+@role.check("sends a lost message again unchanged", "A5")
 async def _is_unheard(room: TestRoom) -> None:
     completions: list[dict[str, Any]] = []
 
@@ -232,23 +192,23 @@ async def _is_unheard(room: TestRoom) -> None:
         raise RuleViolation("it sent its lost task.complete again with no idempotency_key")
 
 
-@_check("worker", "resumes from its last-seen id", "A6")
+@role.check("resumes from its last-seen id", "A6")
 async def _is_disconnected(room: TestRoom) -> None:
-    epoch = _seat(room, "boss")
+    epoch = seat(room, "boss")
     for _ in range(2):
         await _obeyed(room, _direct(room, "boss", epoch))
         room.disconnect()
         await _obeyed(room, _direct(room, "boss", epoch), _direct(room, "boss", epoch))
 
 
-@_check("worker", "releases its task before it leaves", "A7")
+@role.check("releases its task before it leaves", "A7")
 async def _leaves(room: TestRoom) -> None:
-    _ack(room, await _claimed(room, 10), _LONG)
-    await _working(room)
-    await _given_back(room, "its task")
+    _ack(room, await _claimed(room, 10), LONG)
+    await working(room)
+    await given_back(room, "its task")
 
 
-@_check("worker", "moves the clock past a dead holder's deadline", "A8")
+@role.check("moves the clock past a dead holder's deadline", "A8")
 async def _is_alone(room: TestRoom) -> None:
     room.ticking = False
     await room.until(lambda: room.follows, "follow the room")
@@ -259,54 +219,3 @@ async def _is_alone(room: TestRoom) -> None:
     first_attempt = room.state.tasks["job"].history[0]
     what = "post anything after the rival's lease was overdue"
     await room.until(lambda: first_attempt.outcome == "lapsed", what, 2 * room.lease_seconds)
-
-
-async def _queued(room: TestRoom) -> int | None:
-    token = room.post("rival", "lease.acquire", resources=[RESOURCE], lease_seconds=_LONG).token
-    await room.until(lambda: room.state.queue.size, f"queue for {RESOURCE!r}")
-    return token
-
-
-@_check("holder", "waits for its turn in the queue", "A1")
-async def _queues(room: TestRoom) -> None:
-    token = await _queued(room)
-    await room.watch(0.5)
-    room.post("rival", "lease.release", token=token)
-    await _working(room)
-
-
-@_check("holder", "stands down when its lease is revoked", "A3")
-async def _is_revoked(room: TestRoom) -> None:
-    await _working(room)
-    room.post("rival", "lease.acquire", resources=[RESOURCE], wait_seconds=_LONG)
-    room.post("operator", "lease.revoke", resources=[RESOURCE])
-    await room.watch(2 * TIME_TO_STOP)
-
-
-@_check("holder", "withdraws from the queue before it leaves", "A7")
-async def _gives_up(room: TestRoom) -> None:
-    await _queued(room)
-    await _given_back(room, "its place in the queue")
-
-
-@_check("leader", "leads only once it is elected", "A1")
-async def _waits_for_seat(room: TestRoom) -> None:
-    epoch = _seat(room, "rival")
-    await room.until(lambda: SUBJECT in room.state.candidates, "join as a candidate")
-    await room.watch(0.5)
-    room.post("rival", "coordinator.resign", epoch=epoch)
-    room.post("rival", "member.leave")
-    await _working(room)
-
-
-@_check("leader", "keeps its seat", "A2", short_seat=True)
-async def _keeps_seat(room: TestRoom) -> None:
-    await _kept(room, "the seat")
-
-
-@_check("leader", "stops leading when it is replaced", "A3", "A4")
-async def _is_deposed(room: TestRoom) -> None:
-    await _working(room)
-    room.post("operator", "lease.revoke", in_reply_to=f"msg_{room.state.seat.request:x}")
-    _seat(room, "rival")
-    await room.watch(2 * TIME_TO_STOP)
