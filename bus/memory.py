@@ -3,8 +3,8 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from roomlog.bus import contract
@@ -94,6 +94,16 @@ _stores: dict[str, MemoryStore] = {}
 
 def store_at(url: str) -> MemoryStore:
     return _stores.setdefault(url.partition("://")[2], MemoryStore())
+
+
+@contextmanager
+def mounted(store: MemoryStore) -> Iterator[str]:
+    """A URL that names `store` until the block ends."""
+    _stores[name := f"mounted-{id(store):x}"] = store
+    try:
+        yield f"memory://{name}"
+    finally:
+        del _stores[name]
 
 
 class MemoryLog(StoredLog):

@@ -6,13 +6,18 @@ import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from roomlog.bus.errors import RoomlogError
 from roomlog.cli.common import DONE, FAILED, add_json_option, print_json, printable
 from roomlog.conformance.reader.program import Program
 from roomlog.conformance.reader.runner import check, generated_cases, select, vector_cases
 from roomlog.conformance.reader.vectors import specs_folder
 from roomlog.conformance.report import Report, Result
 from roomlog.protocol.versions import PROTOCOLS
+
+if TYPE_CHECKING:
+    from roomlog.conformance.agent.gateway_room import Serve
 
 
 def configure_conformance(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +34,11 @@ def configure_conformance(parser: argparse.ArgumentParser) -> None:
     )
     subject.add_argument(
         "--where", action="store_true", help="print the folder of the spec, schema and vectors"
+    )
+    parser.add_argument(
+        "--gateway",
+        action="store_true",
+        help="with --agent, give it a real gateway to talk to in place of JSON lines",
     )
     parser.add_argument(
         "--protocol",
@@ -72,7 +82,8 @@ def configure_conformance(parser: argparse.ArgumentParser) -> None:
         "  roomlog conformance --command './my-reader --stdin' --junit conformance.xml\n"
         "  roomlog conformance --command './my-reader --stdin' --only R5 --save failures\n"
         "  roomlog conformance --command './my-reader --stdin' --protocol 2\n"
-        "  roomlog conformance --agent './my-agent' --only worker"
+        "  roomlog conformance --agent './my-agent' --only worker\n"
+        "  roomlog conformance --agent 'node agent.js' --gateway --protocol 2 --jobs 8"
     )
 
 
@@ -80,6 +91,8 @@ def run_conformance(args: argparse.Namespace) -> int:
     if args.where:
         print(specs_folder())
         return DONE
+    if args.gateway and args.agent is None:
+        raise ValueError("--gateway is for a live agent: add --agent CMD")
     if args.junit is not None:
         _check_report_path(args.junit)
     report = _check_reader(args) if args.agent is None else _check_agent(args)
@@ -124,7 +137,7 @@ def _check_agent(args: argparse.Namespace) -> Report:
 
     if args.save is not None:
         raise ValueError("--save is for readers; with --agent, --json shows each failure's lines")
-    checks = choose(CHECKS, args.only or (), args.protocol)
+    checks = choose(CHECKS, args.only or (), args.protocol, args.gateway)
     done: list[Result] = []
 
     def show_progress(result: Result) -> None:
@@ -134,6 +147,7 @@ def _check_agent(args: argparse.Namespace) -> Report:
     checking = check_agent(
         checks,
         program(_words(args.agent)),
+        serve=_load_gateway() if args.gateway else None,
         protocol=args.protocol,
         lease_seconds=args.lease_seconds,
         timeout_seconds=args.timeout_seconds,
@@ -144,6 +158,19 @@ def _check_agent(args: argparse.Namespace) -> Report:
         return Report(args.agent, asyncio.run(checking), args.protocol)
     finally:
         _set_status_line("")
+
+
+def _load_gateway() -> "Serve":
+    import logging
+
+    try:
+        from roomlog.gateway.for_conformance import serve
+    except ModuleNotFoundError as error:
+        raise RoomlogError(
+            f"--gateway needs {error.name}: install roomlog with its [gateway] extra"
+        ) from None
+    logging.getLogger("roomlog.gateway").setLevel(logging.ERROR)  # it warns of the kit's faults
+    return serve
 
 
 def _set_status_line(text: str) -> None:

@@ -47,12 +47,18 @@ class Scene:
         self.timeout_seconds = timeout_seconds
         self.launch = launch
         self._loop = asyncio.get_running_loop()
+        self.failure: asyncio.Future[Exception] = self._loop.create_future()
+        self.longest_stall = 0.0  # in seconds, of the kit itself, once the agent has started
         self._began = self._loop.time()
         self._start = start
         self._last_note = ""
 
     def now(self) -> int:
         return self._start + micros(self._loop.time() - self._began)
+
+    def fail(self, error: Exception) -> None:
+        if not self.failure.done():
+            self.failure.set_result(error)
 
     def note(self, who: str, line: bytes) -> None:
         note = f"{who:5} {line[:2000].decode(errors='replace').strip()}"
@@ -69,6 +75,9 @@ class TestRoom:
     messages, but the agent always reads the log in order.
     """
 
+    through_gateway = False
+    _NO_FOLLOW = "it wrote no `follow` in {:g} s; is its output flushed?"
+
     def __init__(self, scene: Scene) -> None:
         self.state = scene.state
         self.log = scene.log
@@ -80,7 +89,10 @@ class TestRoom:
         self.ticking = True
         self.stopping = False
         self.follows = 0
-        self.write: Callable[[bytes], object] = lambda line: None  # set once the process runs
+        self.rewritten = False  # the monitor knows only the history from before
+        # Both are set once the process runs.
+        self.write: Callable[[bytes], object] = lambda line: None
+        self.terminate: Callable[[], object] = lambda: None
         self._scene = scene
         self._following = False
         self._delivered = 0
@@ -116,9 +128,13 @@ class TestRoom:
         while self._following and self._delivered < end:
             judged = self.log[self._delivered]
             self._delivered += 1
-            self.monitor.delivered(judged, self.now())
-            entry, verdict = msgspec.Raw(to_line(judged.entry)), judged.verdict
-            self._send({"op": "entry", "entry": entry, "verdict": verdict})
+            if not self.rewritten:
+                self.monitor.delivered(judged, self.now())
+            self._hand_over(judged)
+
+    def _hand_over(self, judged: Judged) -> None:
+        entry = msgspec.Raw(to_line(judged.entry))
+        self._send({"op": "entry", "entry": entry, "verdict": judged.verdict})
 
     def disconnect(self) -> None:
         self._following = False
@@ -142,7 +158,7 @@ class TestRoom:
                     await self._changed.wait()
         if not done():
             if not self.follows:
-                raise Broken(f"it wrote no `follow` in {seconds:g} s; is its output flushed?")
+                raise Broken(self._NO_FOLLOW.format(seconds))
             raise RuleViolation(f"it did not {what} within {seconds:g} s")
 
     async def watch(self, leases: float) -> None:
@@ -150,9 +166,14 @@ class TestRoom:
         await asyncio.sleep(leases * self.lease_seconds)
 
     async def keep_time(self) -> None:
-        """Post ticks, as the other members would."""
+        """Post ticks, as the other members would, and notice when the kit itself is held up."""
+        period, scene = self.lease_seconds / 30, self._scene
         while True:
-            await asyncio.sleep(self.lease_seconds / 30)
+            before, started = self.now(), self.follows
+            await asyncio.sleep(period)
+            if started:
+                stall = (self.now() - before) / SECOND - period
+                scene.longest_stall = max(scene.longest_stall, stall)
             if self.ticking and self.state.is_overdue(self.now()):
                 self.post("producer", "room.tick")
 
@@ -181,11 +202,14 @@ class TestRoom:
         elif not isinstance(line, Post):
             self.monitor.report(line, self.now())
         else:
-            body = bytes(line.message)
-            for _ in range(self.copies(msgspec.json.decode(body))):
-                verdict = self._append(SUBJECT, body, own=True).verdict
-                if verdict.code in ("malformed", "unknown_type"):
-                    raise Broken(f"it posted a message that is not valid: {verdict.detail}")
+            self._post_copies(bytes(line.message))
+
+    def _post_copies(self, body: bytes) -> list[Judged]:
+        count = self.copies(msgspec.json.decode(body))
+        copies = [self._append(SUBJECT, body, own=True) for _ in range(count)]
+        if copies and copies[0].verdict.code in ("malformed", "unknown_type"):
+            raise Broken(f"it posted a message that is not valid: {copies[0].verdict.detail}")
+        return copies
 
     def _follow(self, after: str) -> None:
         if position_of(after) != self._delivered:
@@ -202,7 +226,7 @@ class TestRoom:
         if own:
             self.own.append(judged)
         for room in self._scene.rooms:
-            room.monitor.appended(judged, own and room is self)
+            room.monitor.appended(judged, own and room is self and not self.rewritten)
             room.deliver(room.feed_limit)
         self._changed.set()
         return judged

@@ -4,21 +4,26 @@ import asyncio
 import os
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from secrets import token_hex
+from typing import Any
 
 from roomlog.bus.memory import wall_clock
 from roomlog.conformance.agent.check import Check
-from roomlog.conformance.agent.monitor import RuleViolation
+from roomlog.conformance.agent.gateway_room import GatewayRoom, Serve
+from roomlog.conformance.agent.monitor import TIME_TO_STOP, RuleViolation
 from roomlog.conformance.agent.room import SUBJECT, Broken, Scene, TestRoom
-from roomlog.conformance.report import Result, Status
+from roomlog.conformance.report import Result
 from roomlog.protocol.messages import MAX_MESSAGE_BYTES
+from roomlog.protocol.times import SECOND
 
 LEASE_SECONDS = 3.0
 LINE_BYTES = 2 * MAX_MESSAGE_BYTES
 _STDERR_KEPT = 2000
 _LAST_WORDS_SECONDS = 1.0
+_STALL_ALLOWED = 1 / 30  # as a share of the lease length
+_REPLAYS = 2
 
 
 @dataclass
@@ -28,15 +33,17 @@ class Running:
     write: Callable[[bytes], object]
     output: asyncio.StreamReader
     ending: Callable[[], Awaitable[str]]  # says how it ended, once its output has
+    terminate: Callable[[], object] = lambda: None
     stderr: bytes = b""
 
 
-Launch = Callable[[str], AbstractAsyncContextManager[Running]]  # takes the role
+# Takes the role and, through a gateway, more of the environment as keywords.
+Launch = Callable[..., AbstractAsyncContextManager[Running]]
 
 
 def program(argv: Sequence[str]) -> Launch:
     @asynccontextmanager
-    async def launch(role: str) -> AsyncIterator[Running]:
+    async def launch(role: str, **gateway: str) -> AsyncIterator[Running]:
         # The URL names no log, so that a miswired agent cannot wander into a real room.
         told = {"ROOMLOG_URL": "stdio:", "ROOMLOG_AGENT": SUBJECT, "ROOMLOG_ROLE": role}
         pipe = asyncio.subprocess.PIPE
@@ -46,7 +53,7 @@ def program(argv: Sequence[str]) -> Launch:
                 stdin=pipe,
                 stdout=pipe,
                 stderr=pipe,
-                env={**os.environ, **told},
+                env={**os.environ, **told, **gateway},
                 limit=LINE_BYTES,
                 start_new_session=True,
             )
@@ -69,7 +76,11 @@ def program(argv: Sequence[str]) -> Launch:
                     return f"it exited with code {await process.wait()}"
             return "it closed its output"
 
-        running = Running(write, stdout, ending)
+        def terminate() -> None:
+            with suppress(ProcessLookupError):
+                process.terminate()
+
+        running = Running(write, stdout, ending, terminate)
         keeping = asyncio.create_task(keep_stderr())
         try:
             yield running
@@ -91,6 +102,7 @@ async def check_agent(
     checks: Sequence[Check],
     launch: Launch,
     *,
+    serve: Serve | None = None,
     protocol: int = 1,
     lease_seconds: float = LEASE_SECONDS,
     timeout_seconds: float = 30,
@@ -98,7 +110,11 @@ async def check_agent(
     on_result: Callable[[Result], None] = lambda result: None,
     clock: Callable[[], int] = wall_clock,
 ) -> list[Result]:
-    """Start the agent afresh for each check. The results are in the order of `checks`."""
+    """Start the agent afresh for each check. The results are in the order of `checks`.
+
+    With `serve`, each process of the agent is the client of a gateway of its own.
+    """
+    setup = _Setup(launch, serve, protocol, clock, timeout_seconds)
     results: dict[Check, Result] = {}
     waiting = iter(checks)
 
@@ -108,95 +124,128 @@ async def check_agent(
                 why = "the checks after an error were not run"
                 results[check] = Result(check.group, check.name, "skipped", check.rules, why)
             else:
-                results[check] = await _run(
-                    check, launch, protocol, clock, lease_seconds, timeout_seconds
-                )
+                results[check] = await _run(check, setup, lease_seconds)
             on_result(results[check])
 
     await _first_failure([run_checks() for _ in range(jobs)])
     return [results[check] for check in checks]
 
 
-async def _run(
-    check: Check,
-    launch: Launch,
-    protocol: int,
-    clock: Callable[[], int],
-    lease_seconds: float,
-    timeout_seconds: float,
-) -> Result:
-    loop = asyncio.get_running_loop()
-    began = loop.time()
-    status: Status = "passed"
-    rules, message = check.rules, ""
-    agents: list[Running] = []
-    tasks: list[asyncio.Task[None]] = []
-    outcome: asyncio.Future[None] = loop.create_future()
+@dataclass(frozen=True)
+class _Setup:
+    launch: Launch
+    serve: Serve | None
+    protocol: int
+    clock: Callable[[], int]
+    timeout_seconds: float
 
-    async def attend(room: TestRoom) -> None:
-        async with launch(check.group) as agent:
-            agents.append(agent)
-            room.write = agent.write
-            # Only a cancellation ends the process, so none interrupts the clearing away.
-            listening = start(listen(room, agent))
+
+async def _run(check: Check, setup: _Setup, lease_seconds: float) -> Result:
+    """A failure does not count if the kit was held up: it plays again, at half the pace."""
+    for replays_left in reversed(range(_REPLAYS + 1)):
+        play = _Play(check, setup, lease_seconds)
+        result, stall = await play.result(), play.scene.longest_stall
+        if result.status != "failed" or stall <= lease_seconds * _STALL_ALLOWED:
+            break
+        if not replays_left:
+            result.message += f" (the kit was held up for {stall:.1f} s: raise --lease-seconds)"
+        lease_seconds *= 2
+    return result
+
+
+class _Play:
+    """Owns the processes and tasks of one check, and ends them all at the first failure."""
+
+    def __init__(self, check: Check, setup: _Setup, lease_seconds: float) -> None:
+        self._check = check
+        self._setup = setup
+        self._agents: list[Running] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        self.scene = Scene(
+            setup.clock(),
+            lease_seconds,
+            setup.timeout_seconds,
+            lambda room: self._start(self._attend(room)),
+        )
+
+    async def result(self) -> Result:
+        check, scene, began = self._check, self.scene, self.scene.now()
+        try:
+            ends: list[asyncio.Future[Any]] = [self._start(self._direct()), scene.failure]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            scene.failure.cancel()  # what happens while all is cleared away does not count
+            for task in self._tasks:
+                if not task.cancelling():
+                    task.cancel()
+            await asyncio.wait(self._tasks)
+        result = Result(check.group, check.name, "passed", check.rules)
+        result.seconds = (scene.now() - began) / SECOND
+        if scene.failure.cancelled():
+            return result
+        error = scene.failure.result()
+        if isinstance(error, RuleViolation):
+            result.status, result.rules = "failed", error.rules or check.rules
+        elif isinstance(error, Broken):
+            result.status = "error"
+        else:
+            raise error
+        evidence = {
+            "lines": "\n".join(scene.transcript),
+            "stderr": b"".join(agent.stderr for agent in self._agents).decode(errors="replace"),
+        }
+        result.message = str(error)
+        result.evidence = {key: text.strip() for key, text in evidence.items() if text.strip()}
+        return result
+
+    def _start(self, job: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and isinstance(error := task.exception(), Exception):
+                self.scene.fail(error)
+
+        self._tasks.append(task := asyncio.create_task(job))
+        task.add_done_callback(ended)
+        return task
+
+    async def _direct(self) -> None:
+        # The process starts at the check's first wait, so the entries before that are there for it.
+        room = (GatewayRoom if self._setup.serve else TestRoom)(self.scene)
+        length = room.lease_seconds
+        room.post(
+            "producer",
+            "room.open",
+            protocol=self._setup.protocol,
+            room_id=token_hex(8),
+            heartbeat_seconds=length / 3 if self._check.short_seat else max(60, 5 * length),
+        )
+        self._start(room.keep_time())
+        await self._check.play(room)
+
+    async def _attend(self, room: TestRoom) -> None:
+        """Keeps one process, and its gateway, until cancelled."""
+        async with AsyncExitStack() as stack:
+            told = {}
+            if self._setup.serve and isinstance(room, GatewayRoom):
+                told = await stack.enter_async_context(room.served_by(self._setup.serve))
+            agent = await stack.enter_async_context(self._setup.launch(self._check.group, **told))
+            self._agents.append(agent)
+            room.write, room.terminate = agent.write, agent.terminate
+            listening = self._start(_listen(room, agent))
             try:
-                await loop.create_future()
+                await asyncio.Event().wait()
             finally:
                 listening.cancel()
                 await asyncio.wait([listening])
 
-    async def listen(room: TestRoom, agent: Running) -> None:
-        await room.listen(agent.output)
-        if not room.stopping:
-            raise Broken(f"{await agent.ending()} before it was told to stop")
-        if room.monitor.holds_anything():
-            raise RuleViolation("it exited without giving back what it held or had asked for")
 
-    def ended(task: asyncio.Task[None]) -> None:
-        error = None if task.cancelled() else task.exception()
-        if error and not outcome.done():
-            outcome.set_exception(error)
-
-    def start(job: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        tasks.append(asyncio.create_task(job))
-        tasks[-1].add_done_callback(ended)
-        return tasks[-1]
-
-    async def play() -> None:
-        # The process starts at the check's first wait, so the entries before that are there for it.
-        room = TestRoom(scene)
-        heartbeat = lease_seconds / 3 if check.short_seat else max(60, 5 * lease_seconds)
-        room.post(
-            "producer",
-            "room.open",
-            protocol=protocol,
-            room_id=token_hex(8),
-            heartbeat_seconds=heartbeat,
-        )
-        start(room.keep_time())
-        await check.play(room)
-
-    scene = Scene(clock(), lease_seconds, timeout_seconds, lambda room: start(attend(room)))
-    try:
-        try:
-            await asyncio.wait([start(play()), outcome], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                if not task.cancelling():
-                    task.cancel()
-            await asyncio.wait(tasks)
-        if outcome.done():
-            outcome.result()
-    except RuleViolation as violation:
-        status, rules, message = "failed", violation.rules or rules, str(violation)
-    except Broken as broken:
-        status, message = "error", str(broken)
-    evidence = {
-        "lines": "\n".join(scene.transcript),
-        "stderr": b"".join(agent.stderr for agent in agents).decode(errors="replace"),
-    }
-    shown = {key: text.strip() for key, text in evidence.items() if message and text.strip()}
-    return Result(check.group, check.name, status, rules, message, shown, loop.time() - began)
+async def _listen(room: TestRoom, agent: Running) -> None:
+    await room.listen(agent.output)
+    if not room.stopping:
+        raise Broken(f"{await agent.ending()} before it was told to stop")
+    if room.through_gateway and room.monitor.holds_anything():
+        await room.watch(TIME_TO_STOP)  # its last posts may still be on their way
+    if room.monitor.holds_anything() and not room.rewritten:
+        raise RuleViolation("it exited without giving back what it held or had asked for")
 
 
 async def _first_failure(jobs: Sequence[Awaitable[None]]) -> None:
