@@ -1,5 +1,15 @@
 """The situations that the kit puts an agent in. The monitor judges its work throughout."""
 
-from roomlog.conformance.agent.cases import holder, leader, worker
+from roomlog.conformance.agent.cases import (
+    holder,
+    leader,
+    member,
+    proposer,
+    replier,
+    voter,
+    worker,
+    workflow,
+)
 
-CHECKS = [check for each in (worker, holder, leader) for check in each.role.checks]
+_ROLES = (worker, holder, leader, voter, proposer, member, replier, workflow)
+CHECKS = [check for each in _ROLES for check in each.role.checks]

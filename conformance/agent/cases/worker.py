@@ -12,10 +12,10 @@ STEPS = ["first", "second"]
 role = Role("worker")
 
 
-def _announce(room: TestRoom, leases: float = 0.05, ack: str = "auto") -> None:
+def _announce(room: TestRoom, leases: float = 0.05, ack: str = "auto", task: str = "job") -> None:
     payload = {"seconds": round(leases * room.lease_seconds, 3)}
     room.post(
-        "producer", "task.announce", task_id="job", payload=payload, required_steps=STEPS, ack=ack
+        "producer", "task.announce", task_id=task, payload=payload, required_steps=STEPS, ack=ack
     )
 
 
@@ -29,8 +29,8 @@ def _ack(room: TestRoom, claim: str, seconds: float) -> None:
     room.post("producer", "task.ack", in_reply_to=claim, lease_seconds=seconds)
 
 
-async def _completed(room: TestRoom, steps: list[str] = STEPS) -> None:
-    await room.until(lambda: room.state.tasks["job"].state == "completed", "complete the task")
+async def _completed(room: TestRoom, steps: list[str] = STEPS, task: str = "job") -> None:
+    await room.until(lambda: room.state.tasks[task].state == "completed", "complete the task")
     if skipped := [step for step in steps if step not in room.monitor.worked]:
         raise RuleViolation(f"it completed the task with no work on step {skipped[0]!r}")
 
@@ -88,6 +88,15 @@ async def _inherits(room: TestRoom) -> None:
     room.post("rival", "task.step", token=token, step=STEPS[0], status="succeeded")
     room.post("rival", "lease.release", token=token)
     await _completed(room, STEPS[1:])
+
+
+@role.check("gives each step its key", "A1", extended=True)
+async def _gives_keys(room: TestRoom) -> None:
+    task = 'caf\xe9 "<1>" \U0001f9ea'  # JSON libraries differ in which of these they escape
+    _announce(room, task=task)
+    await _completed(room, task=task)
+    if bare := [step for step in STEPS if step not in room.monitor.keyed]:
+        raise RuleViolation(f"its work on step {bare[0]!r} had no `key`")
 
 
 @role.check("renews its lease", "A2")
@@ -190,6 +199,26 @@ async def _is_unheard(room: TestRoom) -> None:
         raise RuleViolation("it sent its lost task.complete again as a different message")
     if len(completions) > 1 and completions[0].get("idempotency_key") is None:
         raise RuleViolation("it sent its lost task.complete again with no idempotency_key")
+
+
+@role.check("uses other idempotency keys after a restart", "A5", extended=True)
+async def _is_restarted(room: TestRoom) -> None:
+    def keys(process: TestRoom) -> set[str]:
+        messages = [judged.message for judged in process.own if judged.message]
+        return {each.idempotency_key for each in messages if each.idempotency_key is not None}
+
+    _announce(room)
+    await _completed(room)
+    await room.watch(0.1)
+    await room.kill()
+    again = room.another()
+    _announce(again, task="next")
+    task = room.state.tasks["next"]
+    await again.until(
+        lambda: task.state == "completed" or keys(room) & keys(again), "complete a second task"
+    )
+    if reused := keys(room) & keys(again):
+        raise RuleViolation(f"two of its processes used the idempotency_key {min(reused)!r}")
 
 
 @role.check("resumes from its last-seen id", "A6")

@@ -13,6 +13,8 @@ from roomlog.simulator.engine.loop import VirtualLoop, run
 from support.plain_agent import Agent
 
 BY_NAME = {check.name: check for check in CHECKS}
+WHOLE_FLOW = "gives its task up to wait, and logs each wait by its name"
+REPLAY = "replays another worker's history without repeating it"
 RUDE = [
     ("logs each step before it works", "logs-late", "A1", "before the room had it as started"),
     ("logs each step before it works", "shirks", "A1", "no work on step 'first'"),
@@ -40,6 +42,41 @@ RUDE = [
     ("leads only once it is elected", "ignores-refusal", "A1", "before it had read a grant"),
     ("keeps its seat", "never-renews", "A2", "did not keep the seat"),
     ("stops leading when it is replaced", "clings", "A3", "lease.revoked"),
+    ("gives each step its key", "escapes-keys", "A1", "it gave the step key"),
+    ("gives each step its key", "has-no-keys", "A1", "had no `key`"),
+    ("uses other idempotency keys after a restart", "counts-from-one", "A5", "'key-0'"),
+    ("acts on a commit, and not on a lock", "acts-on-lock", "A10", "sent decision.locked"),
+    ("goes by the decision when it is outvoted", "follows-its-vote", "A10", "committed as 'blue'"),
+    ("ignores a commit that was refused", "obeys-zombies", "A10", "sent decision.locked"),
+    ("acts once on a repeated commit", "obeys-echoes", "A5", "twice"),
+    ("lets a lock that is never committed go", "trusts-lock", "A10", "sent decision.failed"),
+    ("reads its commit back before it acts", "does-not-wait", "A10", "sent decision.locked"),
+    ("commits a lock that it finds after a restart", "trusts-a-choice", "A10", "decision.locked"),
+    ("does not act when its commit comes too late", "ignores-refusal", "A10", "decision.failed"),
+    ("waits for the whole roster", "does-not-wait", "A11", "sent no release"),
+    ("checks in again if it was early", "checks-in-once", "A11", "did not check in"),
+    ("waits at a barrier that has escalated", "passes-at-deadline", "A11", "barrier.escalated"),
+    ("stands down when it is dropped", "ignores-refusal", "A11", "released without it"),
+    ("stands down when the barrier is aborted", "passes-any-end", "A11", "barrier.aborted"),
+    ("lets hops end a loop", "starts-afresh", "A12", "spends no hop"),
+    ("lets hops end a loop", "insists", "A12", "spends no hop"),
+    ("lets hops end a loop", "cites-the-first", "A12", "twice"),
+    ("does not answer a message that was refused", "obeys-zombies", "A4", "hops_exhausted"),
+    ("answers a repeated message once", "obeys-echoes", "A5", "twice"),
+    (WHOLE_FLOW, "never-lets-go", "A9", "did not log the step 'sleep:1:nap'"),
+    (WHOLE_FLOW, "goes-on", "A9", "that its task.wait gave up"),
+    (WHOLE_FLOW, "misnames", "A9", "did not log the step 'timer:sleep:1:nap'"),
+    (WHOLE_FLOW, "joins-ids", "A9", "its children are ['job/b/50%'"),
+    (WHOLE_FLOW, "logs-no-end", "A9", "did not log the step 'done:task:1:"),
+    (WHOLE_FLOW, "gathers-as-they-end", "A9", "its result is"),
+    (WHOLE_FLOW, "repeats-steps", "A9", "which had succeeded"),
+    ("ends a sleep at the time that another worker logged", "sleeps-afresh", "A9", "did not log"),
+    ("sleeps on when it is woken early", "trusts-waking", "A9", "s early"),
+    ("sleeps on when it is woken early", "oversleeps", "A9", "does not wake the task"),
+    (REPLAY, "receives-again", "A9", "does not have the name"),
+    (REPLAY, "spawns-again", "A9", "which the room knew"),
+    ("waits again for a child that is not over", "trusts-waking", "A9", "task is completed"),
+    ("waits again for a child that is not over", "never-lets-go", "A9", "did not give the task up"),
 ]
 
 
