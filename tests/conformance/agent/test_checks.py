@@ -12,7 +12,8 @@ from roomlog.conformance.agent.runner import Running, check_agent
 from roomlog.simulator.engine.loop import VirtualLoop, run
 from support.plain_agent import Agent
 
-BY_NAME = {check.name: check for check in CHECKS}
+ON_LINES = {n: [c for c in CHECKS if c.protocol <= n and not c.gateway] for n in (1, 2)}
+BY_NAME = {check.name: check for check in ON_LINES[2]}
 WHOLE_FLOW = "gives its task up to wait, and logs each wait by its name"
 REPLAY = "replays another worker's history without repeating it"
 RUDE = [
@@ -98,8 +99,10 @@ def judged(act, checks, seed=0, **options):
         async def ending():
             return f"it ended with {process.task.exception()!r}"
 
-        yield Running(lines.feed_data, output, ending)
-        process.crash()
+        try:
+            yield Running(lines.feed_data, output, ending)
+        finally:
+            process.crash()
 
     async def main():
         return await check_agent(checks, launch, clock=VirtualLoop.running().wall_clock, **options)
@@ -111,21 +114,22 @@ def problems(results):
     return [(each.name, each.message, each.evidence) for each in results if each.status != "passed"]
 
 
-@pytest.mark.parametrize(("seed", "lease_seconds"), [(0, 3), (1, 3), (2, 1), (3, 10)])
-def test_the_real_harness_passes(seed, lease_seconds):
-    results = judged(harness, CHECKS, seed, lease_seconds=lease_seconds, jobs=4)
-    assert len(results) == len(CHECKS)
+@pytest.mark.parametrize(("protocol", "lease_seconds"), [(1, 3), (2, 3), (2, 1), (1, 10)])
+def test_the_real_harness_passes(protocol, lease_seconds):
+    checks = ON_LINES[protocol]
+    results = judged(harness, checks, lease_seconds, protocol=protocol, lease_seconds=lease_seconds)
+    assert len(results) == len(checks)
     assert problems(results) == []
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_an_agent_that_reads_only_verdicts_passes(seed):
-    assert problems(judged(plain(), CHECKS, seed)) == []
+@pytest.mark.parametrize("protocol", ON_LINES)
+def test_an_agent_that_reads_only_verdicts_passes(protocol):
+    assert problems(judged(plain(), ON_LINES[protocol], protocol, protocol=protocol)) == []
 
 
 @pytest.mark.parametrize(("name", "flaw", "rule", "words"), RUDE)
 def test_a_rude_agent_fails(name, flaw, rule, words):
-    [result] = judged(plain(flaw), [BY_NAME[name]])
+    [result] = judged(plain(flaw), [BY_NAME[name]], protocol=BY_NAME[name].protocol)
     assert result.status == "failed"
     assert rule in result.rules
     assert words in result.message
@@ -134,7 +138,7 @@ def test_a_rude_agent_fails(name, flaw, rule, words):
 
 def test_every_check_and_every_rule_has_a_rude_agent():
     assert {name for name, *_ in RUDE} == set(BY_NAME)
-    assert {rule for _, _, rule, _ in RUDE} == {f"A{number}" for number in range(1, 9)}
+    assert {rule for _, _, rule, _ in RUDE} == {f"A{number}" for number in range(1, 13)}
 
 
 def test_an_agent_that_does_nothing_passes_nothing():
@@ -142,7 +146,7 @@ def test_an_agent_that_does_nothing_passes_nothing():
         write(b'{"op":"follow","after":"msg_0"}\n')
         await asyncio.sleep(3600)
 
-    assert {result.status for result in judged(idle, CHECKS)} == {"failed"}
+    assert {result.status for result in judged(idle, ON_LINES[2], protocol=2)} == {"failed"}
 
 
 @pytest.mark.parametrize(
