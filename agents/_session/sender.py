@@ -42,8 +42,11 @@ class Sender:
     def _warn(self, kind: str, unknown_agents: tuple[str, ...]) -> None:
         from difflib import get_close_matches
 
+        members = self.session.state.members
         for name in unknown_agents:
-            close = get_close_matches(name, self.session.state.members, 1)
+            if name in members:  # it has been heard from since, so its name is right
+                continue
+            close = get_close_matches(name, members, 1)
             hint = f"; did you mean {close[0]}?" if close else ""
             text = f"{kind!r} names {name}, whom this room has not heard from{hint}"
             warnings.warn(text, UnknownAgentWarning, stacklevel=4)

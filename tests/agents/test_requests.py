@@ -204,6 +204,22 @@ async def test_a_misspelt_name_draws_a_warning(world):
         assert caught[0].filename == __file__
 
 
+@pytest.mark.filterwarnings("error")
+@virtual
+async def test_a_name_that_is_heard_from_before_the_call_returns_draws_no_warning(world):
+    room = await world.join("a")
+    store = world.server.store
+
+    def with_a_prompt_answer(sender, body):
+        position = store(sender, body)
+        store("ann", b'{"type":"member.join"}')
+        return position
+
+    world.server.store = with_a_prompt_answer
+    await room.send("note", to="ann")
+    assert world.said("note")[0][1].unknown_agents == ("ann",)
+
+
 @virtual
 async def test_waiting_for_what_does_not_exist_fails_at_once(world):
     room = await world.join("a")
