@@ -18,6 +18,8 @@ def _propose_as_twin(room: TestRoom, seconds: float) -> None:
 
 
 async def _proposed(room: TestRoom) -> None:
+    for voter in VOTERS:
+        room.post(voter, "member.join")
     await room.until(lambda: PLAN in room.state.decisions, f"propose {PLAN!r}")
 
 

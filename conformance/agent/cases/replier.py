@@ -28,7 +28,7 @@ def _answers(room: TestRoom) -> dict[str, Verdict]:
             raise RuleViolation(text, "A12")
         if not ping.ok:
             raise RuleViolation(f"it answered {ping.id}, which got {ping.code}", "A4")
-        if ping.id in answers and answers[ping.id].ok and verdict.ok:
+        if ping.duplicate or (ping.id in answers and answers[ping.id].ok and verdict.ok):
             raise RuleViolation(f"it answered {ping.id} twice")
         if ping.id not in answers or verdict.ok:
             answers[ping.id] = verdict

@@ -149,7 +149,7 @@ async def _inherits_sleep(room: TestRoom) -> None:
 
 @role.check("sleeps on when it is woken early", "A9")
 async def _is_woken_early(room: TestRoom) -> None:
-    end = after(room, LONG)
+    end = after(room, LONG / 2)
     task, token = _begun_by_rival(room, end)
     room.post("rival", "task.wait", token=token, seconds=0)
     await _waiting(room, task, "the end of its sleep")
