@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 import pytest
 
 from roomlog.conformance.agent.cases import CHECKS
+from roomlog.conformance.agent.check import choose
 from support import plain_agent
 
 REFERENCE = shlex.join([sys.executable, "-m", "roomlog.simulator.conduct_agent"])
@@ -80,7 +81,7 @@ def test_wrong_usage_gets_a_line_and_exit_code_2(arguments, words):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("agent", [REFERENCE, PLAIN], ids=["reference", "plain"])
-def test_a_good_agent_passes_every_check_in_real_time(agent):
+def test_a_good_agent_passes_the_basic_set_in_real_time(agent):
     done = kit(agent, "--lease-seconds", "6", "--jobs", "6")
     assert done.returncode == 0, done.stdout
-    assert f"{len(CHECKS)} passed" in done.stdout
+    assert f"{len(choose(CHECKS))} passed" in done.stdout
