@@ -218,7 +218,11 @@ class Agent:
         sleep = "sleep:nap" if self.flaw == "misnames" else "sleep:1:nap"
         if sleep not in logged:
             woken = f"timer:{sleep}" in logged and self.flaw == "trusts-waking"
-            fresh = self.log_time(payload["sleep_seconds"]).isoformat()
+            unit = 60 if self.flaw == "sleeps-minutes" else 1
+            fresh = self.log_time(unit * payload["sleep_seconds"]).isoformat()
+            if self.flaw == "logs-a-number":
+                await log(f"timer:{sleep}", self.log_time().timestamp())
+                raise Lost
             end = await log(f"timer:{sleep}", fresh)
             if self.flaw == "sleeps-afresh":
                 end = fresh
@@ -285,7 +289,7 @@ class Agent:
             fresh = verdict["ok"] and not verdict.get("duplicate")
             if entry["type"] == "decision.propose" and fresh and self.name in entry["voters"]:
                 name = entry["proposal_id"]
-                votes[name] = entry["options"][0]
+                votes[name] = entry["options"][-1 if self.flaw == "votes-last" else 0]
                 self.post("decision.vote", proposal_id=name, choice=votes[name])
             misread = {"obeys-zombies": not verdict["ok"], "obeys-echoes": verdict.get("duplicate")}
             if entry["type"] == "decision.commit" and misread.get(self.flaw):
@@ -302,6 +306,7 @@ class Agent:
         plan = {"proposal_id": "plan"}
         await anext(self.read_all())  # to learn the log's time
         ballot = {"question": "Go ahead?", "voters": ["ann", "bob", "cy"], "options": ["yes", "no"]}
+        ballot["commit"] = "auto" if self.flaw == "skips-the-lock" else "proposer"
         expiry = self.log_time(600).isoformat()
         verdict = await self.post("decision.propose", **plan, **ballot, expires_at=expiry)
         if "choice" in verdict and self.flaw == "trusts-a-choice":
@@ -329,7 +334,8 @@ class Agent:
             end = await self.event(*ends, **ready)
             if end["type"] == "barrier.aborted" and self.flaw != "passes-any-end":
                 return
-        self.say("pass", **ready)
+        for _ in range(2 if self.flaw == "passes-twice" else 1):
+            self.say("pass", **ready)
 
     async def replier(self):
         first = None

@@ -1,12 +1,14 @@
 """Each check passes good agents and fails a rude one. On virtual time, so load cannot matter."""
 
 import asyncio
+import runpy
 from contextlib import asynccontextmanager
 
 import pytest
 
 from roomlog.conformance.agent import reference
 from roomlog.conformance.agent.cases import CHECKS
+from roomlog.conformance.agent.check import choose
 from roomlog.conformance.agent.room import SUBJECT
 from roomlog.conformance.agent.runner import Running, check_agent
 from roomlog.simulator.engine.loop import VirtualLoop, run
@@ -47,14 +49,17 @@ RUDE = [
     ("gives each step its key", "has-no-keys", "A1", "had no `key`"),
     ("uses other idempotency keys after a restart", "counts-from-one", "A5", "'key-0'"),
     ("acts on a commit, and not on a lock", "acts-on-lock", "A10", "sent decision.locked"),
+    ("acts on a commit, and not on a lock", "votes-last", "A10", "not the first option"),
     ("goes by the decision when it is outvoted", "follows-its-vote", "A10", "committed as 'blue'"),
     ("ignores a commit that was refused", "obeys-zombies", "A10", "sent decision.locked"),
     ("acts once on a repeated commit", "obeys-echoes", "A5", "twice"),
     ("lets a lock that is never committed go", "trusts-lock", "A10", "sent decision.failed"),
     ("reads its commit back before it acts", "does-not-wait", "A10", "sent decision.locked"),
+    ("reads its commit back before it acts", "skips-the-lock", "A10", "committed, and not locked"),
     ("commits a lock that it finds after a restart", "trusts-a-choice", "A10", "decision.locked"),
     ("does not act when its commit comes too late", "ignores-refusal", "A10", "decision.failed"),
     ("waits for the whole roster", "does-not-wait", "A11", "sent no release"),
+    ("waits for the whole roster", "passes-twice", "A5", "twice"),
     ("checks in again if it was early", "checks-in-once", "A11", "did not check in"),
     ("waits at a barrier that has escalated", "passes-at-deadline", "A11", "barrier.escalated"),
     ("stands down when it is dropped", "ignores-refusal", "A11", "released without it"),
@@ -67,6 +72,9 @@ RUDE = [
     (WHOLE_FLOW, "never-lets-go", "A9", "did not log the step 'sleep:1:nap'"),
     (WHOLE_FLOW, "goes-on", "A9", "that its task.wait gave up"),
     (WHOLE_FLOW, "misnames", "A9", "did not log the step 'timer:sleep:1:nap'"),
+    (WHOLE_FLOW, "shirks", "A9", "before it had done the step 'first'"),
+    (WHOLE_FLOW, "logs-a-number", "A9", "no RFC 3339 time"),
+    (WHOLE_FLOW, "sleeps-minutes", "A9", "its sleep of 1.5 s ends at"),
     (WHOLE_FLOW, "joins-ids", "A9", "its children are ['job/b/50%'"),
     (WHOLE_FLOW, "logs-no-end", "A9", "did not log the step 'done:task:1:"),
     (WHOLE_FLOW, "gathers-as-they-end", "A9", "its result is"),
@@ -75,6 +83,7 @@ RUDE = [
     ("sleeps on when it is woken early", "trusts-waking", "A9", "s early"),
     ("sleeps on when it is woken early", "oversleeps", "A9", "does not wake the task"),
     (REPLAY, "receives-again", "A9", "does not have the name"),
+    (REPLAY, "shirks", "A9", "no work on step 'second'"),
     (REPLAY, "spawns-again", "A9", "which the room knew"),
     ("waits again for a child that is not over", "trusts-waking", "A9", "task is completed"),
     ("waits again for a child that is not over", "never-lets-go", "A9", "did not give the task up"),
@@ -125,6 +134,14 @@ def test_the_real_harness_passes(protocol, lease_seconds):
 @pytest.mark.parametrize("protocol", ON_LINES)
 def test_an_agent_that_reads_only_verdicts_passes(protocol):
     assert problems(judged(plain(), ON_LINES[protocol], protocol, protocol=protocol)) == []
+
+
+def test_the_released_plain_agent_passes_the_released_call(released):
+    agent = runpy.run_path(released.home / "source/tests/support/plain_agent.py")["Agent"]
+    results = judged(
+        lambda role, lines, write: agent(SUBJECT, write).act(role, lines), choose(CHECKS)
+    )
+    assert (len(results), problems(results)) == (22, [])
 
 
 @pytest.mark.parametrize(("name", "flaw", "rule", "words"), RUDE)
