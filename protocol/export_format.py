@@ -1,4 +1,4 @@
-"""An entry as one line of JSON, as exports, `replay` and the gateway show it (rules X1, X2)."""
+"""An entry as one line of JSON, as exports, `replay` and the gateway show it (rules X1 to X3)."""
 
 from binascii import a2b_base64, b2a_base64
 from contextlib import suppress
@@ -7,12 +7,12 @@ import msgspec
 
 from roomlog.protocol.codec import STAMPS, InvalidMessage, decode_object
 from roomlog.protocol.entry import Entry, position_of
+from roomlog.protocol.json_members import joined, members
 from roomlog.protocol.messages import MAX_INTEGER
 from roomlog.protocol.times import format_time, parse_time
 from roomlog.protocol.verdicts import Verdict
 
 _encode = msgspec.json.encode
-_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 UPGRADED_BY = "upgraded_by"  # in place of `from`, whose absence stops a reader of protocol 1
 _NO_LINE_BREAKS = bytes.maketrans(b"\r\n", b"  ")
 
@@ -32,10 +32,12 @@ def to_line(entry: Entry, verdict: Verdict | None = None) -> bytes:
 
 def from_line(line: bytes) -> Entry:
     """The entry on one line, or a `ValueError` that says what is wrong with the line."""
-    try:
-        fields = _split(line)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ValueError(f"it is not a JSON object: {error}") from None
+    return read_line(line)[0]
+
+
+def read_line(line: bytes) -> tuple[Entry, bytes | None]:
+    """The same, with the snapshot if it is a base line (rule X3)."""
+    fields = members(line)
     position = position_of(_text(fields, "id"))
     upgrade = "from" not in fields and UPGRADED_BY in fields
     if upgrade:
@@ -43,16 +45,14 @@ def from_line(line: bytes) -> Entry:
     sender, ts = _text(fields, "from"), parse_time(_text(fields, "ts"))
     if not 0 <= ts <= MAX_INTEGER:
         raise ValueError("`ts` is outside the years 1970 to 2255")
-    head = _stamps(position, sender, ts, upgrade) + b","
     own = {key: value for key, value in fields.items() if key not in STAMPS}
-    if own.keys() == {"raw"}:
-        try:
-            body = a2b_base64(_text(fields, "raw"), strict_mode=True)
-        except ValueError:
-            raise ValueError("`raw` is not base64") from None
+    snapshot = _bytes(own, "snapshot") if own.keys() == {"raw", "snapshot"} else None
+    if snapshot is not None or own.keys() == {"raw"}:
+        body = _bytes(own, "raw")
     else:
-        body = _as_sent(line, head, fields.get("verdict")) or _encode(own)
-    return Entry(position, sender, ts, body, upgrade)
+        head = _stamps(position, sender, ts, upgrade) + b","
+        body = _as_sent(line, head, fields.get("verdict")) or joined(own)
+    return Entry(position, sender, ts, body, upgrade), snapshot
 
 
 def _as_sent(line: bytes, head: bytes, verdict: msgspec.Raw | None) -> bytes | None:
@@ -66,7 +66,7 @@ def _as_sent(line: bytes, head: bytes, verdict: msgspec.Raw | None) -> bytes | N
     if not body.endswith(tail):
         return None
     body = body[: -len(tail)] + b"}"
-    return None if "verdict" in _split(body) else body
+    return body if _is_flat(body) else None
 
 
 def _stamps(position: int, sender: str, ts: int, upgrade: bool) -> bytes:
@@ -79,6 +79,13 @@ def _is_flat(body: bytes) -> bool:
         fields = decode_object(body)
         return "type" in fields and not any(name in fields for name in STAMPS)
     return False
+
+
+def _bytes(fields: dict[str, msgspec.Raw], name: str) -> bytes:
+    try:
+        return a2b_base64(_text(fields, name), strict_mode=True)
+    except ValueError:
+        raise ValueError(f"`{name}` is not base64") from None
 
 
 def _text(fields: dict[str, msgspec.Raw], name: str) -> str:

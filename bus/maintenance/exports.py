@@ -1,7 +1,7 @@
 """Export files, read and written: stamped entries, one a line (rules X1 to X3)."""
 
 import codecs
-from binascii import a2b_base64, b2a_base64
+from binascii import b2a_base64
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 
 import msgspec
@@ -13,7 +13,8 @@ from roomlog.bus.maintenance.value_lines import MARK, ValueLines, read_value
 from roomlog.bus.values import Value, refs_in, refs_in_body
 from roomlog.protocol import snapshot
 from roomlog.protocol.entry import Entry, message_id
-from roomlog.protocol.export_format import UPGRADED_BY, from_line, to_line
+from roomlog.protocol.export_format import UPGRADED_BY, read_line, to_line
+from roomlog.protocol.json_members import members
 from roomlog.protocol.rules import judge
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.times import format_time
@@ -21,11 +22,6 @@ from roomlog.protocol.verdicts import Judged
 
 # An export that fails ends with this line, so that nobody takes it for a whole one.
 CUT_SHORT = b"This export failed here."
-
-
-class _BaseBody(msgspec.Struct, forbid_unknown_fields=True):
-    raw: str
-    snapshot: str
 
 
 def base_line(base: CompactionBase) -> bytes:
@@ -81,7 +77,7 @@ def read_export(
         # Any line may open with the mark, since exports are joined with `cat`.
         line = line.removeprefix(codecs.BOM_UTF8).strip()
         try:
-            if line.startswith(MARK):
+            if line.startswith(MARK) and "id" not in members(line):
                 if on_value is not None:
                     on_value(read_value(line))
                 continue
@@ -98,11 +94,9 @@ def _read_line(line: bytes, last: Entry | None) -> CompactionBase | Entry | None
         raise ValueError("it is UTF-16; save the file as UTF-8")
     if line == CUT_SHORT:
         raise ValueError("the export failed there; remove that line to use the entries before it")
-    entry = from_line(line)
+    entry, data = read_line(line)
     expected = last.position + 1 if last else 1
-    if entry.position == expected and b'"snapshot"' not in line:
-        return entry
-    base = _as_base(entry)
+    base = None if data is None else CompactionBase(entry, data)
     if base is None and entry.position == expected:
         return entry
     if base is None and last is None:
@@ -120,18 +114,6 @@ def _read_line(line: bytes, last: Entry | None) -> CompactionBase | Entry | None
     if base:
         raise ValueError(f"it continues from {entry.id}, not from {message_id(expected - 1)}")
     raise ValueError(f"expected {message_id(expected)}, not {entry.id}")
-
-
-def _as_base(entry: Entry) -> CompactionBase | None:
-    """No message lacks a `type`, so no line that X1 writes has just these two keys."""
-    try:
-        fields = msgspec.json.decode(entry.body, type=_BaseBody)
-        body, data = (a2b_base64(text, strict_mode=True) for text in (fields.raw, fields.snapshot))
-    except (ValueError, msgspec.DecodeError, RecursionError):
-        return None
-    if not data.startswith(b'{"format":'):
-        return None
-    return CompactionBase(msgspec.structs.replace(entry, body=body), data)
 
 
 def replay(lines: Iterable[bytes], name: str) -> Iterator[Judged]:

@@ -7,7 +7,6 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -17,6 +16,8 @@ from roomlog.bus.maintenance.exports import replay
 from roomlog.conformance.reader.compare import blame, difference
 from roomlog.conformance.reader.generated_vectors import long_vectors
 from roomlog.conformance.reader.program import Program, Run
+from roomlog.conformance.reader.streams import stream_cases
+from roomlog.conformance.reader.vectors import Case as Case
 from roomlog.conformance.reader.vectors import Json, Vector, load_vectors
 from roomlog.conformance.report import Result, Status, shorten
 from roomlog.protocol.export_format import to_line
@@ -26,18 +27,6 @@ from roomlog.simulator.hostile import hostile_log
 
 HANGS_ALLOWED = 3
 UNASSIGNED_PROTOCOL = 999
-
-
-@dataclass(frozen=True)
-class Case:
-    """An input, and a verdict for each line. One verdict fewer means that a reader must stop."""
-
-    group: str
-    name: str
-    rules: tuple[str, ...]
-    lines: list[bytes]  # with their line endings
-    verdicts: list[Json]
-    hold_input: bool = False
 
 
 def vector_cases(protocol: int = 1) -> list[Case]:
@@ -51,7 +40,7 @@ def vector_cases(protocol: int = 1) -> list[Case]:
     if protocol > 1:
         topics |= load_vectors(2)
     cases = [_case_of(topic, vector) for topic, vectors in topics.items() for vector in vectors]
-    return cases + _stream_cases()
+    return cases + stream_cases(protocol)
 
 
 def generated_cases(seeds: Iterable[int], length: int, protocol: int = 1) -> Iterator[Case]:
@@ -140,22 +129,6 @@ def _case_of(group: str, vector: Vector) -> Case:
     lines = [msgspec.json.encode(step.entry) + b"\n" for step in vector.steps]
     verdicts = [step.verdict for step in vector.steps if step.verdict is not None]
     return Case(group, vector.name, tuple(vector.rules), lines, verdicts)
-
-
-def _stream_cases() -> list[Case]:
-    """What a vector cannot say, since it is about the bytes between the lines."""
-    tick = b'{"id":"msg_%d","from":"a","ts":"2030-01-01T00:00:00.000000Z","type":"room.tick"}'
-    first, second = tick % 1, tick % 2
-    both = [{"id": f"msg_{n}", "ok": True, "code": "applied"} for n in (1, 2)]
-    windows = [b"\xef\xbb\xbf" + first + b"\r\n", b"\r\n\n" + second + b"\r\n\n"]
-    whole, cut = [first + b"\n", second + b"\n"], [first + b"\n", second[:-9]]
-    return [
-        Case("streams", "a byte order mark, CRLF and blank lines", ("X2",), windows, both),
-        Case("streams", "the last line needs no line feed", ("X2",), [whole[0], second], both),
-        Case("streams", "a line that is cut short stops the reader", ("X2", "X4"), cut, both[:1]),
-        Case("streams", "an empty log has no verdicts", ("X4",), [], []),
-        Case("streams", "verdicts do not wait for the end of input", ("X4",), whole, both, True),
-    ]
 
 
 def _replay(data: bytes) -> Run:

@@ -1,6 +1,7 @@
 """The conformance vectors that ship with the spec: short logs, and the verdicts they must get."""
 
 import re
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
@@ -32,6 +33,18 @@ class VectorFile(msgspec.Struct, forbid_unknown_fields=True):
 
     protocol: int
     vectors: list[Vector]
+
+
+@dataclass(frozen=True)
+class Case:
+    """An input, and a verdict for each line. One verdict fewer means that a reader must stop."""
+
+    group: str
+    name: str
+    rules: tuple[str, ...]
+    lines: list[bytes]  # with their line endings
+    verdicts: list[Json]
+    hold_input: bool = False
 
 
 def specs_folder() -> Path:

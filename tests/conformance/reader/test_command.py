@@ -67,7 +67,7 @@ def test_replay_passes_as_a_program(run):
     only = ["--only", "streams", "--only", "o2", "--only", "524,288", "--only", "generated"]
     code, out, _ = run("--command", REPLAY, "--logs", 1, "--json", *only)
     report = json.loads(out)
-    assert (code, report["ok"], report["passed"], report["suspects"]) == (0, True, 11, [])
+    assert (code, report["ok"], report["passed"], report["suspects"]) == (0, True, 13, [])
 
 
 @pytest.mark.heavy
