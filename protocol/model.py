@@ -196,6 +196,7 @@ class Task(Struct, omit_defaults=True, gc=False):
     payload_ref: Ref | None = None
     result_ref: Ref | None = None
     wait: Wait | None = None
+    wait_size: int = 0
     signals: dict[str, list[Signal]] = {}
     packed_update: Packed = field(default=None, name="update")
     update_sequence: int = 0

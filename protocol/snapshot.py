@@ -123,7 +123,7 @@ class Writer:
             yield from out.array("limits", room.limits.values())
         yield out.end()
 
-    def _live_keys(self, keys: Iterable[tuple[str, str]]) -> Iterator[KeyUse]:
+    def _live_keys(self, keys: Iterable[tuple[str, str]]) -> Iterator[object]:
         for use in map(self._room.keys.uses.__getitem__, keys):
             if use.until > self._room.clock:
                 yield use.stored()
@@ -203,7 +203,7 @@ def load_into(room: RoomState, snapshot: bytes, last: Entry) -> Iterator[None]:
                 room.ready.add(task)
             if task.wait is not None:
                 room.waits.point(task.id, task.wait.subjects)
-            room.size += task.size + task.update_size
+            room.size += task.size + task.update_size + task.wait_size
             for attempt in task.history:
                 room.task_of_token[attempt.token] = task
         yield

@@ -138,10 +138,6 @@ class RoomState:
         thing.size += self.entry_size
         self.size += self.entry_size
 
-    def has_space(self, *, for_new_work: bool) -> bool:
-        """Work that has begun may use as much again, so that a full room can drain."""
-        return self.size + self.entry_size <= self.max_bytes * (1 if for_new_work else 2)
-
     def accept(self, **fields: Any) -> Verdict:
         """The commonest rules make their `Verdict` themselves: passing keywords on is slow."""
         return Verdict(self.entry_id, True, "applied", **fields)

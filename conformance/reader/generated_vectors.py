@@ -17,25 +17,25 @@ _MALFORMED: Json = {"ok": False, "code": "malformed"}
 def long_vectors(protocol: int) -> list[Vector]:
     vectors = [_size(), _tokens(), _window(), _steps(1, 1000), _late_results(), _attempts()]
     if protocol > 1:
-        vectors += [_steps(2, 10_000), _signals(), _limits(), _results()]
+        vectors += [_steps(2, 10_000), _signals(), _limits(), _results(), _keys()]
     return vectors
 
 
 class _Script:
-    """A log on which no time passes, with at most one task."""
+    """A log with at most one task, on which time passes only if `now` is changed."""
 
-    def __init__(self, name: str, *rules: str, protocol: int = 1) -> None:
+    def __init__(self, name: str, *rules: str, protocol: int = 1, **settings: int) -> None:
         self.vector = Vector(name, list(rules), [])
-        self.grants = 0
+        self.grants, self.now = 0, _NOW
         if protocol > 1:
-            self.add({"type": "room.open", "protocol": protocol}, _applied())
+            self.add({"type": "room.open", "protocol": protocol, **settings}, _applied())
 
     @property
     def next_id(self) -> str:
         return f"msg_{len(self.vector.steps) + 1:x}"
 
     def add(self, body: Json, verdict: Json) -> None:
-        entry = {"id": self.next_id, "from": "a", "ts": _NOW, **body}
+        entry = {"id": self.next_id, "from": "a", "ts": self.now, **body}
         self.vector.steps.append(VectorStep(entry, {"id": self.next_id, **verdict}))
 
     def announce(self) -> None:
@@ -157,4 +157,47 @@ def _results() -> Vector:
     for count, verdict in (1000, {"ok": False, "code": "unknown_task"}), (1001, _MALFORMED):
         results = {f"s{number}": 1 for number in range(count)}
         script.add({"type": "task.retry", "task_id": "t", "results": results}, verdict)
+    return script.vector
+
+
+def _keys() -> Vector:
+    name = "a sender's keys stop its claims at the allowance, and all at twice that"
+    script = _Script(name, "O6", "J7", protocol=2, max_bytes=1000, remember_seconds=10)
+    claim, tick = {"type": "task.claim"}, {"type": "room.tick"}
+
+    def keyed(body: Json, verdict: Json) -> None:
+        script.add({**body, "idempotency_key": script.next_id}, verdict)
+
+    def weigh(units: int) -> None:
+        for start in range(0, units, 10_000):
+            lost = list(range(min(10_000, units - start) - 1))
+            keyed({"type": "lease.renew", "tokens": lost}, _applied(lost=lost))
+
+    # In units of 256 bytes the allowance is 262,144. The first three keys weigh 3, 1 + 2 and 1.
+    keyed({"type": "note", "to": ["x", "y"]}, _applied(hops=8, unknown_agents=["x", "y"]))
+    task: Json = {"type": "task.announce", "task_id": "t", "meta": ""}
+    task["meta"] = "x" * (512 - len(msgspec.json.encode(task)))
+    script.add(task, _applied(task_id="t", state="open", hops=8, events=[_task("open")]))
+    keyed(claim, _applied(task_id="t", state="claimed", events=[_task("claimed")]))
+    keyed(tick, _applied())
+    script.now = "2030-01-01T00:00:00.500000Z"
+    weigh(262_143 - 7)
+    keyed(claim, {"ok": False, "code": "no_task"})
+    keyed(tick, _applied())
+    keyed(claim, _FULL)
+    keyed({"type": "task.ack", "in_reply_to": "msg_4"}, _FULL)
+    script.add(claim, {"ok": False, "code": "no_task"})
+    weigh(262_143)
+    keyed(tick, _applied())
+    keyed(tick, _FULL)
+    keyed({**tick, "from": "b"}, _applied())
+    script.add({**tick, "idempotency_key": "msg_5"}, _applied(id="msg_5", duplicate=True))
+    script.now = "2030-01-01T00:00:09.999999Z"
+    keyed(tick, _FULL)
+    script.now = "2030-01-01T00:00:10.000000Z"
+    for _ in range(7):
+        keyed(tick, _applied())
+    keyed(tick, _FULL)
+    script.now = "2030-01-01T00:00:11.000000Z"
+    keyed(claim, {"ok": False, "code": "no_task"})
     return script.vector

@@ -20,16 +20,18 @@ class KeyUse(Struct, array_like=True, gc=False):
     until: int
     body: bytes  # a short body itself, to spare hashing what is rarely repeated; else its digest
     verdict: Verdict  # packed if it carries arrays or objects: read it with `answer`
+    weight: int = 0  # rule O6; 0 if it was kept on protocol 1
 
     def answer(self) -> Verdict:
         kept: Packed = self.verdict
         return kept if isinstance(kept, Verdict) else json.decode(kept, type=Verdict)
 
-    def stored(self) -> "KeyUse":
+    def stored(self) -> object:
         """As a snapshot has it: without the events, which no duplicate repeats."""
         if isinstance(self.verdict, Verdict) and self.verdict.events:
             self.verdict = replace(self.verdict, events=())  # once, for all later snapshots
-        return self
+        # Protocol 1's snapshots have no weights.
+        return self if self.weight else (self.sender, self.key, self.until, self.body, self.verdict)
 
     def same_body(self, body: bytes, *, ignore_meta: bool) -> bool:
         if body == self.body:
@@ -41,10 +43,11 @@ class KeyUse(Struct, array_like=True, gc=False):
 class Keys:
     """A key stops counting at `until`; the memory goes a little later, a second's worth at once."""
 
-    __slots__ = ("_by_second", "_seconds", "uses")
+    __slots__ = ("_by_second", "_seconds", "uses", "weights")
 
     def __init__(self) -> None:
         self.uses: dict[tuple[str, str], KeyUse] = {}
+        self.weights: dict[str, int] = {}  # by sender, with keys whose memory has yet to go
         self._by_second: dict[int, list[KeyUse]] = {}
         self._seconds: list[int] = []
 
@@ -56,6 +59,8 @@ class Keys:
             packed: Packed = Raw(json.encode(verdict))
             use.verdict = packed
         self.uses[use.sender, use.key] = use
+        if use.weight:
+            self.weights[use.sender] = self.weights.get(use.sender, 0) + use.weight
         second = use.until // SECOND
         batch = self._by_second.get(second)
         if batch is not None:
@@ -63,10 +68,22 @@ class Keys:
             return
         self._by_second[second] = [use]
         heappush(self._seconds, second)
+        self._drop_old(clock)
+
+    def weight_of(self, sender: str, clock: int) -> int:
+        """Of the keys that still count. It is slower than `weights`, and never more."""
+        self._drop_old(clock)
+        ending = self._by_second.get(clock // SECOND, ())
+        ended = sum(use.weight for use in ending if use.sender == sender and use.until <= clock)
+        return self.weights.get(sender, 0) - ended
+
+    def _drop_old(self, clock: int) -> None:
         while self._seconds and self._seconds[0] < clock // SECOND:
             for old in self._by_second.pop(heappop(self._seconds)):
                 if self.uses.get((old.sender, old.key)) is old:
                     del self.uses[old.sender, old.key]
+                if old.weight and (left := self.weights.pop(old.sender) - old.weight):
+                    self.weights[old.sender] = left
 
 
 def digest(body: bytes, *, ignore_meta: bool = False) -> bytes:

@@ -30,6 +30,7 @@ from roomlog.protocol.rules import (
     opening,
     records,
     resources,
+    space,
     task_states,
     tasks,
     waits,
@@ -123,8 +124,8 @@ def _judge_message(room: RoomState, entry: Entry, message: wire.Message) -> Verd
         return stale
 
     kind = type(message)
-    if room.entry_size and room.size + room.entry_size > room.max_bytes and _is_full(room, message):
-        return room.refuse_full("bytes of live state", room.max_bytes)
+    if room.entry_size and (full := space.refuse(room, sender, message)):
+        return full
     if kind not in _SPEND_HOPS:
         verdict = _RULES[kind](room, sender, message)
     elif (hops_left := hops.left_for(room, message)) < 0:
@@ -138,17 +139,9 @@ def _judge_message(room: RoomState, entry: Entry, message: wire.Message) -> Verd
         body = entry.body
         if message.meta is not None and room.protocol > 1:
             body = digest(body, ignore_meta=True)
-        room.keys.keep(KeyUse(sender, key, clock + keep_for, body, verdict), clock)
+        weight = room.entry_size and space.key_weight(room, kind, verdict)
+        room.keys.keep(KeyUse(sender, key, clock + keep_for, body, verdict, weight), clock)
     return verdict
-
-
-def _is_full(room: RoomState, message: wire.Message) -> bool:
-    """Rule O5."""
-    if isinstance(message, wire.RecordPut) and records.deletes(message):
-        return False
-    if type(message) in _NEW_WORK:
-        return not room.has_space(for_new_work=True)
-    return type(message) in _WORK_IN_HAND and not room.has_space(for_new_work=False)
 
 
 def _tick(room: RoomState, sender: str, message: wire.RoomTick) -> Verdict:
@@ -159,19 +152,6 @@ def _carry(room: RoomState, sender: str, message: wire.Application) -> Verdict:
     return room.accept(unknown_agents=room.unknown_agents(message.recipients))
 
 
-_NEW_WORK = frozenset(
-    {wire.TaskAnnounce, wire.TaskSignal, wire.RecordPut, wire.DecisionPropose, wire.BarrierOpen}
-)
-_WORK_IN_HAND = frozenset(
-    {
-        wire.TaskStep,
-        wire.TaskUpdate,
-        wire.TaskComplete,
-        wire.TaskRetry,
-        wire.LeaseAcquire,
-        wire.BarrierCheckin,
-    }
-)
 _SPEND_HOPS = frozenset({wire.Application, wire.TaskAnnounce})
 _RULES: dict[type[wire.Message], Callable[[RoomState, str, Any], Verdict]] = {
     wire.Application: _carry,

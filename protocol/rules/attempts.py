@@ -10,7 +10,7 @@ from roomlog.protocol.messages import (
     TaskUpdate,
 )
 from roomlog.protocol.model import Attempt, Ending, KeptLateResult, KeptStep, Task
-from roomlog.protocol.rules import task_states
+from roomlog.protocol.rules import space, task_states
 from roomlog.protocol.state import TASK_BACKOFF, RoomState
 from roomlog.protocol.times import SECOND
 from roomlog.protocol.verdicts import Verdict
@@ -99,13 +99,13 @@ def fail(room: RoomState, sender: str, message: TaskFail) -> Verdict:
     if task is None:
         return refuse_token(room)
     task_states.end_lease(room, task, "released", "failed")
-    task.error = task.history[-1].error = message.error
+    task.error = task.history[-1].error = space.charge_error(room, task, message.error)
     if message.park:
         task_states.move(room, task, "parked")
     elif not message.retry:
-        task_states.give_up(room, task, "dead", message.error, "failure")
+        task_states.give_up(room, task, "dead", task.error, "failure")
     elif task.attempts >= task.max_attempts:
-        task_states.give_up(room, task, "dead", message.error, "attempts")
+        task_states.give_up(room, task, "dead", task.error, "attempts")
     else:
         task_states.move(room, task, "backoff")
         backoff = min(SECOND << (task.attempts - 1), MAX_BACKOFF)
@@ -171,7 +171,7 @@ def keep_late(room: RoomState, sender: str, message: Message) -> bool:
         return False
     if (
         len(task.late_results) >= MAX_LATE_RESULTS
-        or not room.has_space(for_new_work=False)
+        or not space.fits(room, space.WORK_IN_HAND)
         or (late.step is not None and _succeeded(task, late.step))
         or any(kept.step == late.step for kept in task.late_results)
     ):

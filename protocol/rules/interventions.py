@@ -2,7 +2,7 @@
 
 from roomlog.protocol.messages import TaskCancel, TaskDismiss, TaskRetry
 from roomlog.protocol.model import FAILED_STATES, FINISHED_STATES, KeptStep, Task
-from roomlog.protocol.rules import task_states
+from roomlog.protocol.rules import space, task_states
 from roomlog.protocol.rules.task_states import refuse, refuse_unknown
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.verdicts import Verdict
@@ -15,11 +15,13 @@ def cancel(room: RoomState, sender: str, message: TaskCancel) -> Verdict:
     stopped = [each for each in task_states.tree(room, task) if each.state not in FINISHED_STATES]
     if not stopped:
         return refuse(room, "wrong_state", task, f"is already {task.state}")
-    why = f"cancelled by {sender}" + (f": {message.reason}" if message.reason else "")
+    reason = space.charge_error(room, task, message.reason)
+    why = f"cancelled by {sender}" + (f": {reason}" if reason else "")
+    brief = why[: space.SHORT_ERROR]  # a snapshot has a copy for each descendant
     for each in stopped:
         task_states.end_lease(room, each, "revoked", "cancelled")
         task_states.move(room, each, "cancelled")
-        each.error, each.died_of = why, None if each is task else "ancestor"
+        each.error, each.died_of = (why, None) if each is task else (brief, "ancestor")
     task_states.pass_on(room, stopped)
     return room.accept(task_id=task.id, state=task.state)
 

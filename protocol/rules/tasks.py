@@ -3,7 +3,7 @@
 from roomlog.protocol.codec import canonical
 from roomlog.protocol.messages import TaskAnnounce
 from roomlog.protocol.model import FINISHED_STATES, Task
-from roomlog.protocol.rules import task_states
+from roomlog.protocol.rules import space, task_states
 from roomlog.protocol.state import FORGET_TASK, TASK_EXPIRY, RoomState
 from roomlog.protocol.times import parse_time
 from roomlog.protocol.verdicts import Verdict
@@ -47,7 +47,10 @@ def announce(room: RoomState, sender: str, message: TaskAnnounce) -> Verdict:
     room.charge(task)
     if parent is not None:
         task.parent, parent.children[task.id] = parent.id, None
-        task.meta = parent.meta if message.meta is None else message.meta
+        if message.meta is None and parent.meta is not None:
+            task.meta, extent = parent.meta, space.extent(parent.meta)
+            task.size += extent
+            room.size += extent
     if message.start_at is not None:
         task.start_at, task.start = parse_time(message.start_at), room.deadline_of(message.start_at)
     if message.expires_at is not None:
@@ -66,7 +69,7 @@ def forget(room: RoomState, task_id: str) -> None:
         return
     for task in tree:
         del room.tasks[task.id]
-        room.size -= task.size + task.update_size
+        room.size -= task.size + task.update_size + task.wait_size
         for attempt in task.history:
             del room.task_of_token[attempt.token]
         for name in task.depends_on + task.after:

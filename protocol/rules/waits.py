@@ -28,6 +28,8 @@ def wait(room: RoomState, sender: str, message: TaskWait) -> Verdict:
         task.wait.until = room.deadline_of(message.until)
     elif message.seconds is not None:
         task.wait.until = room.clock + micros(message.seconds)
+    room.size += room.entry_size - task.wait_size
+    task.wait_size = room.entry_size
     room.waits.point(task.id, task.wait.subjects)
     task_states.end_lease(room, task, "released", "waited")
     attempts.refund(task, task.history[-1])

@@ -1,5 +1,6 @@
 """What no vector can reach: misuse, names, snapshots, export lines and the bounds on memory."""
 
+from contextlib import suppress
 from random import Random
 from zlib import crc32
 
@@ -7,7 +8,7 @@ import msgspec
 import pytest
 
 import roomlog.protocol
-from roomlog.protocol import snapshot
+from roomlog.protocol import json_members, snapshot
 from roomlog.protocol.codec import InvalidMessage, decode, encode
 from roomlog.protocol.entry import Entry, position_of
 from roomlog.protocol.export_format import from_line, to_line
@@ -18,6 +19,7 @@ from roomlog.protocol.names import check_agent_name, check_room_name
 from roomlog.protocol.pieces import PIECE_ITEMS, PieceWriter
 from roomlog.protocol.rules import judge
 from roomlog.protocol.state import RoomState
+from roomlog.protocol.times import parse_time
 from roomlog.protocol.views import record_view
 from support.transcript import Transcript
 
@@ -68,6 +70,55 @@ def test_keys_that_have_run_out_leave_memory():
         body = encode({"type": "room.tick", "idempotency_key": f"k{second}"})
         judge(room, Entry(second + 2, "a", second * 1_000_000, body))
     assert [key for _, key in room.keys.uses] == ["k97", "k98", "k99"]
+
+
+def test_small_messages_cannot_make_a_reader_keep_a_large_payload_without_end():
+    room = Transcript(2, max_bytes=2**20)
+    room.post("p", "task.announce", task_id="t", ack="auto", payload=["x" * 500_000])
+    for n in range(1000):
+        if not (claim := room.post("w", "task.claim", idempotency_key=f"k{n}")).ok:
+            break
+        room.post("w", "lease.release", token=claim.token, refund=True)
+    assert (n, claim.code) == (2**26 // 500_000 + 1, "limit_exceeded")
+    room.room = snapshot.load(snapshot.dump(room.room, room.last), room.last)
+    assert room.post("w", "task.claim", idempotency_key="more").code == "limit_exceeded"
+    assert room.post("another", "task.claim", idempotency_key="more").ok
+
+
+def test_an_error_is_cut_short_only_in_a_room_with_no_space():
+    room = Transcript(2, max_bytes=1000)
+    for name in "tu":
+        room.post("p", "task.announce", task_id=name, ack="auto")
+    for _ in "tu":
+        room.post("w", "task.fail", token=room.post("w", "task.claim").token, error="e" * 1000)
+    assert [len(task.error) for task in room.room.tasks.values()] == [1000, 256]
+
+
+def test_tokens_pass_the_naturals_only_with_the_last_stamps():
+    room = Transcript(2)
+    room.ts = 2**53 - 1
+    last, past = (room.post("a", "lease.acquire", resources=[name]) for name in "xy")
+    assert (last.token, past.token) == (2**53 - 1, 2**53)
+    assert room.post("a", "lease.renew", token=last.token).ok
+    assert room.post("a", "lease.renew", token=past.token).code == "malformed"
+    assert room.post("a", "lease.release", in_reply_to=past.id).ok
+    assert parse_time("2200-01-01T00:00:00Z") + 10**15 < 2**53
+
+
+def test_the_slow_road_to_a_lines_members_takes_what_the_fast_one_does():
+    random, taken = Random(1), 0
+    whole = rb'{"a": [1.5e3,{"b":null},[]],"\u0061":"\n", "c":-0 ,"d":{"e":true,"f":{}}}'
+    for _ in range(3000):
+        at = random.randrange(len(whole))
+        line = whole[:at] + bytes(random.sample(b'{}[]",:\\ 0.e-\t', 1)) + whole[at + 1 :]
+        line = random.choice((line, whole[:at] + whole[at + 1 :], whole[:at] + b"}"))
+        found = []
+        for road in (json_members._split, json_members._scan):
+            with suppress(msgspec.DecodeError):
+                found.append(road(line))
+        assert found in ([None], [found[-1]] * 2) and found != [None, None], line
+        taken += len(found) == 2
+    assert 300 < taken < 2700
 
 
 def test_a_ranked_queue_agrees_with_sorting_and_stays_small():

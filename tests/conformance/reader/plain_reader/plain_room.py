@@ -17,6 +17,7 @@ NEW_WORK = ("task.announce", "task.signal", "decision.propose", "barrier.open")
 IN_HAND = [
     "task.step",
     "task.update",
+    "task.wait",
     "task.complete",
     "task.retry",
     "lease.acquire",
@@ -148,6 +149,12 @@ class Room(Leases, Tasks, Waits, Agreement):
         if message["type"] in NEW_WORK or message.keys() & {"value", "value_ref"}:
             refuse_if(self.is_over(1), "limit_exceeded")
         refuse_if(message["type"] in IN_HAND and self.is_over(2), "limit_exceeded")
+        shows_task = message["type"] in ("task.claim", "task.ack")
+        if key[1] and self.protocol > 1:
+            own = [each for name, each in self.keys.items() if name[0] == self.sender]
+            weight = sum(each.weight for each in own if self.now < each.until)
+            allowance = max(self.max_bytes, 2**26) * (1 if shows_task else 2)
+            refuse_if(weight >= allowance, "limit_exceeded")
         verdict = {"id": f"msg_{self.position:x}", "ok": True, "code": "applied"}
         if counted:
             verdict["hops"] = self.hops_of(message)
@@ -160,6 +167,10 @@ class Room(Leases, Tasks, Waits, Agreement):
             if "expires_at" in message:
                 until = min(until, self.expiry(message) + 60 * 10**6)
             self.keys[key] = SimpleNamespace(until=until, fields=fields, verdict=verdict)
+            lists = ("lost", "missing", "resources", "unknown_agents")
+            weight = 256 * (1 + sum(len(verdict.get(name) or ()) for name in lists))
+            weight += self.space.get(("task", verdict["task_id"]), 0) if shows_task else 0
+            self.keys[key].weight = weight if self.protocol > 1 else 0
         return verdict
 
     def fence_epoch(self, message):

@@ -10,6 +10,14 @@ FAILED = ("dead", "cancelled", "expired")
 FINISHED = (*FAILED, "completed")
 
 
+def extent(value):
+    if isinstance(value, dict):
+        return extent([*value, *value.values()]) - len(value)
+    if isinstance(value, list):
+        return 1 + sum(map(extent, value))
+    return 1 + (len(value) if isinstance(value, str) else 0)
+
+
 def terms(message, parent):
     """What T1 compares for `differs`, in its order."""
     return {
@@ -158,6 +166,7 @@ class Tasks:
             del self.tasks[task.id]
             self.space.pop(("task", task.id), None)
             self.space.pop(("update", task.id), None)
+            self.space.pop(("wait", task.id), None)
 
     def stop(self, tasks, state, named=None):
         for task in tasks:
@@ -188,6 +197,8 @@ class Tasks:
         task.after = [self.tasks[name] for name in names if name not in needed]
         task.wait_for_after()
         self.count(("task", task.id))
+        if "meta" not in message and task.meta is not None:
+            self.space["task", task.id] += extent(task.meta)
         if "start_at" in message:
             task.start = self.expiry(message, "start_at")
         if "expires_at" in message:
@@ -343,6 +354,7 @@ class Tasks:
     def task_fail(self, message):
         task = self.held_task(message)
         self.end(self.request_of(task), "released")
+        self.count(("task", task.id))
         if message.get("park"):
             return self.move(task, "parked")
         if not message.get("retry", True):
@@ -376,6 +388,7 @@ class Tasks:
         unfinished = [each for each in self.tree(task) if each.state not in FINISHED]
         refuse_if(not unfinished, "wrong_state", **task.brief())
         self.stop(unfinished, "cancelled", task)
+        self.count(("task", task.id))
         return task.brief()
 
     def task_retry(self, message):

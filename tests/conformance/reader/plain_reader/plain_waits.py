@@ -24,6 +24,8 @@ class Waits:
         refuse_if(any(each.id in tasks for each in (task, *task.ancestors)), "not_allowed")
         self.end(self.request_of(task), "released")
         task.count -= 1
+        self.space.pop(("wait", task.id), None)
+        self.count(("wait", task.id))
         task.wait = wait = SimpleNamespace(
             names={"task": tasks, "decision": decisions, "barrier": barriers},
             signals=signals,
