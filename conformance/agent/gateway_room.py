@@ -8,7 +8,7 @@ knows a route, so each fault reaches every kind of client in the form that the g
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
 from roomlog.bus import contract
@@ -74,7 +74,7 @@ class GatewayRoom(TestRoom):
     def disconnect(self) -> None:
         self._following = False
         self._note("kit", b"cuts every connection")
-        self._relay.cut()
+        self._relay.cut(self.lease_seconds / 10)
 
     def stop(self) -> None:
         self.stopping = True
@@ -144,11 +144,14 @@ class GatewayRoom(TestRoom):
     async def listen(self, output: asyncio.StreamReader) -> None:
         """Lines that are not reports are ignored."""
         while True:
-            with suppress(ValueError):  # also of a line that is too long
-                if not (text := await output.readline()):
-                    return
-                if b'"op"' in text:
-                    self._take_report(text)
+            try:
+                text = await output.readline()
+            except ValueError:  # too long to be a report
+                continue
+            if not text:
+                return
+            if b'"op"' in text:
+                self._take_report(text)
 
     def _take_report(self, text: bytes) -> None:
         try:

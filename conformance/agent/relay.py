@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
@@ -25,6 +26,7 @@ class Relay:
         self._target = target
         self._on_connect = on_connect
         self._on_http = on_http
+        self._down_until = 0.0
         self._ends: set[asyncio.StreamWriter] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -38,12 +40,14 @@ class Relay:
         self.cut()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def cut(self) -> None:
+    def cut(self, seconds: float = 0) -> None:
+        """New connections are cut too for `seconds`, so a client between polls notices."""
+        self._down_until = time.monotonic() + seconds
         for end in self._ends:
             end.transport.abort()
 
     def _accept(self, reader: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
-        if not self._server.is_serving():
+        if not self._server.is_serving() or time.monotonic() < self._down_until:
             return client.transport.abort()
         self._ends.add(client)
         self._on_connect()

@@ -1,6 +1,7 @@
 """The situations that the kit puts an agent in. The monitor judges its work throughout."""
 
 from roomlog.conformance.agent.cases import (
+    gateway_faults,
     holder,
     leader,
     member,
@@ -12,4 +13,4 @@ from roomlog.conformance.agent.cases import (
 )
 
 _ROLES = (worker, holder, leader, voter, proposer, member, replier, workflow)
-CHECKS = [check for each in _ROLES for check in each.role.checks]
+CHECKS = [check for each in _ROLES for check in each.role.checks] + gateway_faults.checks

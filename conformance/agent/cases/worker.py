@@ -248,3 +248,5 @@ async def _is_alone(room: TestRoom) -> None:
     first_attempt = room.state.tasks["job"].history[0]
     what = "post anything after the rival's lease was overdue"
     await room.until(lambda: first_attempt.outcome == "lapsed", what, 2 * room.lease_seconds)
+    if room.through_gateway:  # which has posted the tick
+        await room.until(lambda: room.monitor.worked, "take over the rival's task")

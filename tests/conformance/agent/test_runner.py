@@ -1,11 +1,16 @@
 """Which checks a call runs, and what the runner gives a check: a protocol and more processes."""
 
+import asyncio
+import time
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import pytest
 
 from roomlog.conformance.agent.cases import CHECKS
 from roomlog.conformance.agent.check import Check, choose
+from roomlog.conformance.agent.monitor import RuleViolation
+from roomlog.conformance.agent.runner import Running, check_agent
 
 from .test_checks import harness, judged, plain, problems
 
@@ -60,3 +65,37 @@ def test_a_second_process_is_judged_by_its_own_grants():
         await second.until(lambda: second.monitor.worked, "start work")
 
     assert problems(judged(harness, [Check("holder", "restarts", (), play)], protocol=2)) == []
+
+
+@pytest.mark.parametrize(("fails_below", "status"), [(2, "passed"), (99, "failed")])
+def test_a_failure_while_the_kit_was_held_up_is_played_again_more_slowly(fails_below, status):
+    paces = []
+
+    async def play(room):
+        paces.append(room.lease_seconds)
+        room.follows = 1
+        await room.watch(0.05)
+        time.sleep(room.lease_seconds / 10)
+        if room.lease_seconds < fails_below:
+            await room.watch(0.01)
+            raise RuleViolation("it was late")
+
+    @asynccontextmanager
+    async def launch(role):
+        yield Running(len, asyncio.StreamReader(), None)
+
+    [result] = asyncio.run(check_agent([replace(BASIC, play=play)], launch, lease_seconds=1))
+    assert (result.status, paces) == (status, [1, 2] if status == "passed" else [1, 2, 4])
+    assert ("raise --lease-seconds" in result.message) == (status == "failed")
+
+
+def test_any_other_failure_is_final():
+    paces = []
+
+    async def play(room):
+        paces.append(room.lease_seconds)
+        await room.watch(1)
+        raise RuleViolation("it was late")
+
+    [result] = judged(plain(), [replace(BASIC, play=play)])
+    assert (result.status, result.message, paces) == ("failed", "it was late", [3])

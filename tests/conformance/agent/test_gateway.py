@@ -1,0 +1,117 @@
+"""`roomlog conformance --agent --gateway`: real processes, real gateways and real time."""
+
+import asyncio
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from roomlog.conformance.agent import runner
+from roomlog.conformance.agent.cases import CHECKS
+from roomlog.conformance.agent.check import choose
+from roomlog.gateway.for_conformance import serve
+from support import http_agent
+
+HARNESS = [sys.executable, "-m", "roomlog.simulator.conduct_agent"]
+HTTP = [sys.executable, http_agent.__file__]
+STREAM = [sys.executable, str(Path(http_agent.__file__).with_name("stream_agent.py"))]
+BY_NAME = {check.name: check for check in CHECKS}
+RUDE = [
+    ("finds its grant when the connection breaks after its claim", "rekeys", "use or release"),
+    ("finds its grant when the answer is lost", "rekeys", "use or release"),
+    ("starts a step once when the answer is lost", "rekeys", "a different message"),
+    ("does not take an unknown outcome for success", "hopes", "before the room had it as started"),
+    ("drops its task when the history is rewritten", "shrugs", "still working"),
+    ("notices a history that was rewritten while it was away", "trusts-ids", "still working"),
+    ("drops its lease when the history is rewritten", "shrugs", "still working"),
+    ("stops leading when the history is rewritten", "shrugs", "still working"),
+    # Each fault that is played in both modes must also reach a gateway's client.
+    ("sends a lost message again unchanged", "rekeys", "a different message"),
+    ("stops by its own clock when the log falls silent", "has-no-timer", "ran out"),
+    ("works once when its messages are doubled", "fears-duplicates", "complete the task"),
+    ("resumes from its last-seen id", "rereads", "twice"),
+    ("releases its task before it leaves", "vanishes", "exited without"),
+    ("moves the clock past a dead holder's deadline", "takes-only-new", "take over"),
+]
+
+
+def kit(agent, *flags, python=("-m", "roomlog.cli")):
+    arguments = ["conformance", "--agent", shlex.join(agent), "--gateway", *flags]
+    return subprocess.run([sys.executable, *python, *arguments], capture_output=True, text=True)
+
+
+def test_an_agent_that_prints_other_things_passes():
+    done = kit(HTTP, "--only", "last-seen", "--only", "withdraws")
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+
+
+def test_an_agent_is_told_where_its_gateway_is_and_a_failure_shows_its_requests():
+    program = """if True:
+        import json, os, sys, urllib.request as http
+        told = {name: value for name, value in os.environ.items() if name.startswith("ROOMLOG_")}
+        print("x" * 3_000_000, '{"op":"work","pace":1}', sep="\\n", flush=True)
+        print(json.dumps(told), file=sys.stderr, flush=True)
+        try:
+            http.build_opener(http.ProxyHandler({})).open(told["ROOMLOG_GATEWAY"] + "/v1/rooms")
+        except OSError:
+            pass
+    """
+    done = kit([sys.executable, "-c", program], "--json", "--jobs", "1")
+    result = json.loads(done.stdout)["results"][0]
+    assert (done.returncode, result["status"]) == (1, "error")
+    assert "before it was told to stop" in result["message"]
+    told, lines = json.loads(result["evidence"]["stderr"]), result["evidence"]["lines"]
+    assert told["ROOMLOG_URL"].startswith("ws://127.0.0.1:")
+    assert told["ROOMLOG_GATEWAY"] == told["ROOMLOG_URL"].replace("ws", "http")
+    names = [told[f"ROOMLOG_{name}"] for name in ("AGENT", "ROOM", "ROLE")]
+    assert names == ["subject", "conduct", "worker"]
+    assert told["ROOMLOG_TOKEN"] not in lines
+    assert "is ignored: Object contains unknown field `pace`" in lines
+    assert "GET /v1/rooms\n" in lines
+    assert "HTTP/1.1 401" in lines
+
+
+def test_a_missing_extra_is_named():
+    program = "import runpy, sys; sys.modules['uvicorn'] = None; "
+    program += "runpy.run_module('roomlog.cli', run_name='__main__')"
+    done = kit(HTTP, python=("-c", program))
+    assert done.returncode != 0
+    assert "--gateway needs uvicorn: install roomlog with its [gateway] extra" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_every_check_of_the_gateway_has_a_rude_agent():
+    assert {check.name for check in CHECKS if check.gateway} <= {name for name, *_ in RUDE}
+
+
+@pytest.mark.heavy
+def test_rude_agents_fail(monkeypatch):
+    monkeypatch.setattr(runner, "_REPLAYS", 0)  # they are rude at any pace
+
+    async def judge(name, flaw, words):
+        launch = runner.program([*HTTP, flaw])
+        [result] = await runner.check_agent(
+            [BY_NAME[name]], launch, serve=serve, timeout_seconds=10
+        )
+        return None if result.status == "failed" and words in result.message else result
+
+    async def main():
+        return await asyncio.gather(*(judge(*each) for each in RUDE))
+
+    assert [result for result in asyncio.run(main()) if result] == []
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("agent", "protocol", "only"),
+    [(HARNESS, 2, []), (STREAM, 2, []), (HTTP, 1, ["worker", "holder", "leader"])],
+    ids=["harness", "stream", "http"],
+)
+def test_a_good_agent_passes_every_check(agent, protocol, only):
+    flags = ["--protocol", str(protocol), "--jobs", "12", *(f"--only={role}" for role in only)]
+    done = kit(agent, *flags)
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout
+    assert f"{len(choose(CHECKS, only, protocol, gateway=True))} passed" in done.stdout
