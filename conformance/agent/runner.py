@@ -1,4 +1,4 @@
-"""Judges a live agent's conduct (rules A1 to A8): `roomlog conformance --agent CMD`."""
+"""Judges a live agent's conduct (rules A1 to A12): `roomlog conformance --agent CMD`."""
 
 import asyncio
 import os
