@@ -4,6 +4,7 @@ import argparse
 import os
 import shlex
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +19,8 @@ from roomlog.protocol.versions import PROTOCOLS
 
 if TYPE_CHECKING:
     from roomlog.conformance.agent.gateway_room import Serve
+
+PROGRESS_SECONDS = 10.0
 
 
 def configure_conformance(parser: argparse.ArgumentParser) -> None:
@@ -108,20 +111,24 @@ def run_conformance(args: argparse.Namespace) -> int:
 def _check_reader(args: argparse.Namespace) -> Report:
     program = None if args.command is None else Program(_words(args.command), args.timeout_seconds)
     seeds = range(args.seed, args.seed + args.logs)
-    cases = [*vector_cases(args.protocol), *generated_cases(seeds, args.length, args.protocol)]
-    if args.only:
-        cases = select(cases, args.only)
-    if args.save is not None:
-        if args.save.exists() and not args.save.is_dir():
-            raise ValueError(f"--save needs a folder, and {args.save} is a file")
-        args.save.mkdir(parents=True, exist_ok=True)
-    done: list[Result] = []
+    if args.save is not None and args.save.exists() and not args.save.is_dir():
+        raise ValueError(f"--save needs a folder, and {args.save} is a file")
+    show, done, failed = _progress(), 0, 0
 
     def show_progress(result: Result) -> None:
-        done.append(result)
-        _set_status_line(f"{len(done)}/{len(cases)} {printable(result.group)}")
+        nonlocal done, failed
+        done, failed = done + 1, failed + (result.status != "passed")
+        show(f"{done}/{len(cases)} checked, {failed} not passed: {printable(result.group)}")
 
     try:
+        cases = [*vector_cases(args.protocol)]
+        for number, case in enumerate(generated_cases(seeds, args.length, args.protocol), 1):
+            cases.append(case)
+            show(f"{number}/{args.logs} logs generated")
+        if args.only:
+            cases = select(cases, args.only)
+        if args.save is not None:
+            args.save.mkdir(parents=True, exist_ok=True)
         results = check(cases, program, jobs=args.jobs, save_in=args.save, on_result=show_progress)
     finally:
         _set_status_line("")
@@ -171,6 +178,21 @@ def _load_gateway() -> "Serve":
         ) from None
     logging.getLogger("roomlog.gateway").setLevel(logging.ERROR)  # it warns of the kit's faults
     return serve
+
+
+def _progress() -> Callable[[str], None]:
+    """On a terminal, one line that changes. Elsewhere, as in CI, a new line now and then."""
+    shown = time.monotonic()
+
+    def show(text: str) -> None:
+        nonlocal shown
+        if sys.stderr.isatty():
+            _set_status_line(text)
+        elif time.monotonic() - shown >= PROGRESS_SECONDS:
+            print(text, file=sys.stderr, flush=True)
+            shown = time.monotonic()
+
+    return show
 
 
 def _set_status_line(text: str) -> None:

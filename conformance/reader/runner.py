@@ -7,7 +7,9 @@ import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
+from random import Random
 from typing import Protocol, TypeVar
 
 import msgspec
@@ -23,10 +25,11 @@ from roomlog.conformance.report import Result, Status, shorten
 from roomlog.protocol.export_format import to_line
 from roomlog.protocol.rules import judge
 from roomlog.protocol.state import RoomState
-from roomlog.simulator.hostile import hostile_log
+from roomlog.simulator.hostile import hostile_entries
 
 HANGS_ALLOWED = 3
 UNASSIGNED_PROTOCOL = 999
+THEME_LENGTH = 100
 
 
 def vector_cases(protocol: int = 1) -> list[Case]:
@@ -50,9 +53,11 @@ def generated_cases(seeds: Iterable[int], length: int, protocol: int = 1) -> Ite
     """
     for seed in seeds:
         if protocol > 1 and seed % 4 == 0:
-            entries = hostile_log(seed, length, upgrade_at=max(2, length // 2))
+            kind = {"upgrade_at": max(2, length // 2)}
         else:
-            entries = hostile_log(seed, length, protocol=protocol)
+            kind = {"protocol": protocol}
+        log = hostile_entries(Random(seed), mix_every=THEME_LENGTH, **kind)
+        entries = list(islice(log, length))
         room = RoomState()
         verdicts = [msgspec.json.encode(judge(room, entry).verdict) for entry in entries]
         lines = [to_line(entry) + b"\n" for entry in entries]

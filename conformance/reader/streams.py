@@ -59,6 +59,8 @@ def _odd_lines() -> list[Case]:
     opening = b'{"type":"room.open","protocol":2,"max_bytes":61}'
     signal = rb'{ "type":"task.signal","task\u005fid":"t","signal":"s","meta":[ %b]}'
     full, fits = ({"ok": False, "code": code} for code in ("limit_exceeded", "unknown_task"))
+    to_2 = b'{"type":"room.upgrade","protocol":2}'
+    upgrade = _line(2, to_2).replace(b'"from"', b'"upgraded_by"')
     stops = {
         "a control character": _line(2, b'{"type":"note","x":"\t"}'),
         "a NaN": _line(2, rb'{"type":"note","x":"\ud800","y":NaN}'),
@@ -99,6 +101,12 @@ def _odd_lines() -> list[Case]:
                 _line(3, b'{"type":"note",' + lookalike[1:]),
             ],
             [_APPLIED, _MALFORMED, note],
+        ),
+        _case(
+            "a base line that repeats an upgrade entry is skipped",
+            "X3",
+            [first, upgrade + _base(2, to_2).replace(b'"from"', b'"upgraded_by"'), _line(3, _TICK)],
+            [_APPLIED] * 3,
         ),
         _case(
             "a stored value is skipped, and an entry that starts like one is not",

@@ -65,6 +65,7 @@ _ODD_VALUES: tuple[Any, ...] = (
     {"a": 1},
 )
 _ODD_SENDERS = ("", "a b", "-a", "é", "a\n", "x" * 65, "A", "stranger")
+_ODD_NAMES = ("__proto__", "constructor", "10", "9", "\uff5e", "\U0001f600")
 _LIMITS = ("tasks", "leases", "records", "decisions", "barriers")
 
 
@@ -77,17 +78,18 @@ def hostile_log(
 
 
 def hostile_entries(
-    random: Random, *, protocol: int = 1, upgrade_at: int | None = None
+    random: Random, *, protocol: int = 1, upgrade_at: int | None = None, mix_every: int = 0
 ) -> Iterator[Entry]:
     """An endless log, whose every choice comes from `random`.
 
-    The room opens on `protocol`. The entry at position `upgrade_at` moves it from 1 to 2.
+    The room opens on `protocol`. The entry at position `upgrade_at` moves it from 1 to 2. With
+    `mix_every`, the themes are drawn again after that many entries, and meet what the last left.
     """
     if protocol not in (1, 2):
         raise ValueError(f"protocol must be 1 or 2, not {protocol!r}")
     if upgrade_at is not None and (protocol != 1 or upgrade_at < 2):
         raise ValueError("upgrade_at needs protocol 1, and a position of 2 or more")
-    return _Corruptor(random, protocol, upgrade_at).entries()
+    return _Corruptor(random, protocol, upgrade_at).entries(mix_every)
 
 
 class _Corruptor:
@@ -102,13 +104,11 @@ class _Corruptor:
             random, self.room
         )
         self.sent: list[tuple[str, bytes]] = []
-        self.abuse = random.choice((0.01, 0.03, 0.08))
-        self.pace = random.choice((SECOND // 20, SECOND // 4, SECOND))
-        self.restless = random.choice((0.0, 0.03, 0.1))
+        self._choose_abuse()
         # On a coarse clock, deadlines tie exactly.
         self.grain = random.choice((1, SECOND // 2, SECOND)) if self.reaches_2 else 1
 
-    def entries(self) -> Iterator[Entry]:
+    def entries(self, mix_every: int) -> Iterator[Entry]:
         sender, body = self._opening()
         while True:
             position = self.room.position + 1
@@ -118,11 +118,24 @@ class _Corruptor:
             self.generator.learn(judge(self.room, entry))
             self.sent.append((sender, body))
             yield entry
+            if mix_every and position % mix_every == 0:
+                self._mix()
             step = self._time_step()
             if self.grain > 1:
                 step = (step + self.random.randrange(self.grain)) // self.grain * self.grain
             self.generator.ts = max(0, self.generator.ts + step)
             sender, body = self._next()
+
+    def _choose_abuse(self) -> None:
+        self.abuse = self.random.choice((0.01, 0.03, 0.08))
+        self.pace = self.random.choice((SECOND // 20, SECOND // 4, SECOND))
+        self.restless = self.random.choice((0.0, 0.03, 0.1))
+
+    def _mix(self) -> None:
+        self._choose_abuse()
+        self.generator.choose_themes()
+        self.generator.task_ids.append(self.random.choice(_ODD_NAMES))
+        self.generator.paths.append(self.random.choice(_ODD_NAMES))
 
     def _opening(self) -> tuple[str, bytes]:
         random = self.random

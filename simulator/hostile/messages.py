@@ -39,6 +39,10 @@ class MessageGenerator:
         self.ts = 0
         self.ended: list[tuple[str, int, bool]] = []  # holder, token, and whether it had a task
         self.chat = ["msg_1"]
+        self.choose_themes()
+
+    def choose_themes(self) -> None:
+        random = self.random
         families: list[dict[Callable[[], _Sent], int]] = [
             {
                 self.announce: 5,

@@ -1,11 +1,9 @@
 """What protocol 2 adds to hostile logs: new messages, and new fields on the old ones."""
 
 from collections.abc import Callable
-from random import Random
 from typing import Any
 
 from roomlog.protocol.model import FAILED_STATES, FINISHED_STATES, Task
-from roomlog.protocol.state import RoomState
 from roomlog.simulator.hostile.messages import (
     _SKILLS,
     _STEPS,
@@ -42,8 +40,9 @@ _STRAYS: tuple[Fields, ...] = (
 class Protocol2Generator(MessageGenerator):
     """While the room is on protocol 1, it seldom writes what that refuses."""
 
-    def __init__(self, random: Random, room: RoomState) -> None:
-        super().__init__(random, room)
+    def choose_themes(self) -> None:
+        super().choose_themes()
+        random = self.random
         self.moves += [self.announce, self.claim, self.attempt, self.spawn, self.get_to_work] * 3
         self.moves += [self.repeat_with_meta]
         themes: list[dict[Callable[[], _Sent], int]] = [

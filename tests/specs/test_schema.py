@@ -86,7 +86,8 @@ def test_the_message_schema_agrees_with_the_vectors(protocol):
 
 
 def test_protocol_1s_files_are_frozen():
-    paths = sorted(ROOT.glob("specs/*/v1/*"))
+    """Vectors that 0.1.0 did not have go in files of their own."""
+    paths = [path for path in sorted(ROOT.glob("specs/*/v1/*")) if path.stem != "pitfalls"]
     assert sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()[:16] == "4d5517775a6e8bed"
 
 

@@ -26,6 +26,7 @@ CASES = cases_for(1)
 @pytest.fixture(autouse=True)
 def load_the_vectors_once(monkeypatch):
     monkeypatch.setattr("roomlog.cli.commands.conformance.vector_cases", cases_for)
+    monkeypatch.setattr("roomlog.cli.commands.conformance.PROGRESS_SECONDS", float("inf"))
 
 
 @pytest.fixture
@@ -61,6 +62,25 @@ def test_generated_logs_for_protocol_2_open_on_it_or_are_upgraded():
     *opened, upgraded = generated_cases(range(1, 5), 50, 2)
     assert [json.loads(case.lines[0])["protocol"] for case in opened] == [2, 2, 2]
     assert "upgraded_by" in json.loads(upgraded.lines[24])
+
+
+def test_a_generated_log_goes_through_every_theme():
+    for case in generated_cases(range(1, 4), 1000):
+        applied = (line for line, each in zip(case.lines, case.verdicts, strict=True) if each["ok"])
+        families = {json.loads(line).get("type", "").partition(".")[0] for line in applied}
+        assert families >= {"task", "lease", "record", "coordinator", "decision", "barrier"}
+
+
+def test_a_long_run_shows_its_progress_on_standard_error(run, monkeypatch):
+    monkeypatch.setattr("roomlog.cli.commands.conformance.PROGRESS_SECONDS", 0)
+    _, out, err = run("--logs", 2, "--length", 5, "--only", "generated", "--json")
+    assert json.loads(out)["passed"] == 2
+    assert err.splitlines() == [
+        "1/2 logs generated",
+        "2/2 logs generated",
+        "1/2 checked, 0 not passed: generated",
+        "2/2 checked, 0 not passed: generated",
+    ]
 
 
 def test_replay_passes_as_a_program(run):

@@ -1,6 +1,7 @@
 """The kit can fail, and says which rule is broken."""
 
 import runpy
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,26 @@ def test_the_vectors_catch_a_slip_and_suspect_its_rule(slip, vectors, monkeypatc
     report = Report(slip, check(vectors))
     assert not report.ok
     assert WRONG["SLIPS"][slip][0] in [suspect.rule for suspect in report.suspects()[:2]]
+
+
+@pytest.fixture(scope="module")
+def pitfalls():
+    """By protocol, the checks that it adds."""
+    old = [case for case in vector_cases(1) if case.group in ("pitfalls", "streams")]
+    new = [case for case in vector_cases(2) if case.group in ("portability", "streams")]
+    return {1: old, 2: [case for case in new if case not in old]}
+
+
+@pytest.mark.parametrize(
+    ("slip", "protocol"),
+    # Protocol 1 orders only names, which are ASCII.
+    [pair for pair in product(WRONG["PITFALLS"], (1, 2)) if pair != ("utf-16-order", 1)],
+)
+def test_each_protocols_checks_catch_a_pitfall(slip, protocol, pitfalls, monkeypatch):
+    cases = [case for case in pitfalls[protocol] if WRONG["PITFALLS"][slip][0] in case.rules]
+    assert Report(slip, check(cases)).ok
+    WRONG["plant"](slip, monkeypatch.setattr)
+    assert {result.status for result in check(cases)} - {"passed"}
 
 
 @pytest.mark.parametrize("slip", ["borrowed-token", "repeating-tokens", "last-write-wins"])

@@ -33,11 +33,48 @@ SLIPS = {
     "any-quorum": ("B3", "rules.barriers:reach_deadline", ">= barrier.quorum", ">= 0"),
     "endless-replies": ("H2", "rules.hops:left_for", "room.hops[parent] - 1", "room.hops[parent]"),
 }
+# The same, for the mistakes that another language invites.
+PITFALLS = {
+    "stops-at-a-base-line": (
+        "X3",
+        "roomlog.bus.maintenance.exports:_read_line",
+        "return None  #",
+        "raise ValueError('expected the next id')  #",
+    ),
+    "inherited-limit": ("O1", "codec:_plain", "items()}", "items() if key != 'constructor'}"),
+    "inherited-record": (
+        "P1",
+        "rules.records:put",
+        "message.version != version",
+        "message.version != version or message.key == 'constructor'",
+    ),
+    "expiry-in-a-double": (
+        "J1",
+        "state:RoomState.deadline_of",
+        "parse_time(expires_at)",
+        "int(float(parse_time(expires_at)))",
+    ),
+    "ids-as-text": ("R5", "rules.resources:serve_queue", "(unblocked)", "(unblocked, key=hex)"),
+    "utf-16-length": (
+        "E5",
+        "codec:decode",
+        "    return message",
+        "    if len((message.task_id or '').encode('utf-16-le')) > 512:\n"
+        "        raise InvalidMessage('too long')\n"
+        "    return message",
+    ),
+    "utf-16-order": (
+        "T14",
+        "rules.interventions:retry",
+        "message.results or ())",
+        "message.results or (), key=lambda name: name.encode('utf-16-be'))",
+    ),
+}
 
 
 def plant(slip, set_attribute=setattr):
-    _, name, old, new = SLIPS[slip]
-    function = resolve_name(f"roomlog.protocol.{name}")
+    _, name, old, new = (SLIPS | PITFALLS)[slip]
+    function = resolve_name(name if name.startswith("roomlog.") else f"roomlog.protocol.{name}")
     source = textwrap.dedent(inspect.getsource(function))
     assert old in source, f"{name} has changed, so {slip} needs another edit"
     scope = dict(function.__globals__)
