@@ -3,6 +3,7 @@
 import argparse
 import os
 import shlex
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -161,8 +162,17 @@ def _check_agent(args: argparse.Namespace) -> Report:
         jobs=args.jobs,
         on_result=show_progress,
     )
+
+    async def until_terminated() -> list[Result]:
+        """The agents have sessions of their own, so they would outlive a kit that just died."""
+        task = asyncio.create_task(checking)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        return await task
+
     try:
-        return Report(args.agent, asyncio.run(checking), args.protocol)
+        return Report(args.agent, asyncio.run(until_terminated()), args.protocol)
+    except asyncio.CancelledError:
+        raise SystemExit(128 + signal.SIGTERM) from None
     finally:
         _set_status_line("")
 

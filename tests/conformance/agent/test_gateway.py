@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -72,6 +73,15 @@ def test_an_agent_is_told_where_its_gateway_is_and_a_failure_shows_its_requests(
     assert "is ignored: Object contains unknown field `pace`" in lines
     assert "GET /v1/rooms\n" in lines
     assert "HTTP/1.1 401" in lines
+
+
+@pytest.mark.heavy
+def test_a_kit_that_is_terminated_leaves_no_agent(tmp_path):
+    script = f"echo $$ > {shlex.quote(str(tmp_path / 'pid'))}; kill $PPID; exec sleep 60"
+    done = kit(["sh", "-c", script], "--jobs", "1")
+    assert (done.returncode, done.stderr) == (143, "")
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
 
 
 def test_a_missing_extra_is_named():
