@@ -162,7 +162,7 @@ def _results() -> Vector:
 
 def _keys() -> Vector:
     name = "a sender's keys stop its claims at the allowance, and all at twice that"
-    script = _Script(name, "O6", "J7", protocol=2, max_bytes=1000, remember_seconds=10)
+    script = _Script(name, "O6", "J7", protocol=2, max_bytes=5000, remember_seconds=10)
     claim, tick = {"type": "task.claim"}, {"type": "room.tick"}
 
     def keyed(body: Json, verdict: Json) -> None:
@@ -173,15 +173,25 @@ def _keys() -> Vector:
             lost = list(range(min(10_000, units - start) - 1))
             keyed({"type": "lease.renew", "tokens": lost}, _applied(lost=lost))
 
-    # In units of 256 bytes the allowance is 262,144. The first three keys weigh 3, 1 + 2 and 1.
+    # In units of 256 bytes the allowance is 262,144. The first keys weigh 3, 3, 1, 3, 4 and 3.
     keyed({"type": "note", "to": ["x", "y"]}, _applied(hops=8, unknown_agents=["x", "y"]))
     task: Json = {"type": "task.announce", "task_id": "t", "meta": ""}
     task["meta"] = "x" * (512 - len(msgspec.json.encode(task)))
     script.add(task, _applied(task_id="t", state="open", hops=8, events=[_task("open")]))
     keyed(claim, _applied(task_id="t", state="claimed", events=[_task("claimed")]))
     keyed(tick, _applied())
+    paths, note = ["é" * 256], "\U0001f600" * 256
+    lease = {"token": _FIRST_TOKEN, "lease_seconds": 30, "resources": paths}
+    granted = {"type": "lease.granted", "request": script.next_id, "holder": "a", **lease}
+    acquire = {"type": "lease.acquire", "resources": paths}
+    keyed({**acquire, "note": note}, _applied(**lease, events=[granted]))
+    blocker = {"holder": "a", "remaining_seconds": 30, "resources": paths, "note": note}
+    keyed({**acquire, "wait_seconds": 60}, {"ok": True, "code": "queued", **blocker})
+    barrier = {"phase": "p", "roster": ["x"], "expires_at": "2030-01-02T00:00:00Z"}
+    opened = _applied(state="open", missing=["x"], unknown_agents=["x"])
+    keyed({"type": "barrier.open", **barrier}, opened)
     script.now = "2030-01-01T00:00:00.500000Z"
-    weigh(262_143 - 7)
+    weigh(262_143 - 17)
     keyed(claim, {"ok": False, "code": "no_task"})
     keyed(tick, _applied())
     keyed(claim, _FULL)
@@ -195,7 +205,7 @@ def _keys() -> Vector:
     script.now = "2030-01-01T00:00:09.999999Z"
     keyed(tick, _FULL)
     script.now = "2030-01-01T00:00:10.000000Z"
-    for _ in range(7):
+    for _ in range(17):
         keyed(tick, _applied())
     keyed(tick, _FULL)
     script.now = "2030-01-01T00:00:11.000000Z"

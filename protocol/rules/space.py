@@ -59,6 +59,8 @@ def key_weight(room: RoomState, kind: type[wire.Message], verdict: Verdict) -> i
     """A key keeps its verdict, which can be far larger than the entry."""
     items = verdict.lost + verdict.missing + verdict.resources + verdict.unknown_agents
     weight = KEY_WEIGHT * (1 + len(items))
+    if verdict.resources:
+        weight += sum(map(len, verdict.resources)) + len(verdict.note or "")
     return weight + room.tasks[verdict.task_id or ""].size if kind in _SHOW_A_TASK else weight
 
 

@@ -169,6 +169,7 @@ class Room(Leases, Tasks, Waits, Agreement):
             self.keys[key] = SimpleNamespace(until=until, fields=fields, verdict=verdict)
             lists = ("lost", "missing", "resources", "unknown_agents")
             weight = 256 * (1 + sum(len(verdict.get(name) or ()) for name in lists))
+            weight += len("".join([verdict.get("note") or "", *(verdict.get("resources") or ())]))
             weight += self.space.get(("task", verdict["task_id"]), 0) if shows_task else 0
             self.keys[key].weight = weight if self.protocol > 1 else 0
         return verdict
