@@ -18,9 +18,10 @@ import unicodedata
 from collections import abc, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
-from types import NoneType, SimpleNamespace, UnionType
-from typing import Any, Literal, ParamSpec, Union, get_args, get_origin, get_type_hints
+from functools import lru_cache, partial, wraps
+from types import FunctionType, NoneType, SimpleNamespace, UnionType
+from typing import Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -28,6 +29,7 @@ from roomlog.protocol.codec import InvalidMessage, decode, encode
 from roomlog.protocol.messages import MAX_SECONDS, TYPES, Application, Reserved
 
 P = ParamSpec("P")
+T = TypeVar("T")
 Fields = dict[str, Any]  # a message, as the JSON object that is sent
 Names = tuple[str, ...]
 
@@ -143,6 +145,24 @@ def check_model(name: str, model: Any) -> None:
             raise TypeError(text) from error
 
 
+def once_a_function(examine: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Cache what `examine` finds in a `def`, without keeping it alive. Reading hints is slow."""
+    found: WeakKeyDictionary[FunctionType, T] = WeakKeyDictionary()
+
+    @wraps(examine)
+    def cached(function: Any) -> T:
+        if type(function) is not FunctionType:
+            return examine(function)
+        try:
+            return found[function]
+        except KeyError:
+            pass
+        return found.setdefault(function, examine(function))
+
+    return cached
+
+
+@once_a_function
 def returned_model(function: Callable[..., object]) -> Any:
     """What `function` is annotated to return, for `to_logged` and `copy_of`. None means JSON."""
     with suppress(Exception):  # annotations are arbitrary expressions
@@ -152,7 +172,7 @@ def returned_model(function: Callable[..., object]) -> Any:
         if not inspect.isroutine(function):
             function = type(function).__call__
         if (declared := function.__annotations__.get("return")) in _PLAIN_RETURNS:
-            return None  # every step asks, and resolving a hint is slow
+            return None
         # Alone, since a parameter's type may be imported only for type checkers.
         only = SimpleNamespace(__annotations__={"return": declared})
         names = getattr(function, "__globals__", {})
@@ -167,6 +187,7 @@ def returned_model(function: Callable[..., object]) -> Any:
     return None
 
 
+@once_a_function
 def result_of(function: Callable[..., object]) -> str:
     """How a warning names what `function` returns."""
     function = inspect.unwrap(function)

@@ -5,7 +5,6 @@ path of labels that the log fixes, such as a tool call's id, and only equal labe
 """
 
 import asyncio
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -28,7 +27,7 @@ T = TypeVar("T")
 OnText = Callable[[str], None]
 
 _MAX_ANNOUNCED_BYTES = 64_000  # of a question in an update; its step has all of it
-_COUNTS: WeakKeyDictionary[Task, Counter[str]] = WeakKeyDictionary()  # of one attempt's labels
+_COUNTS: WeakKeyDictionary[Task, dict[str, int]] = WeakKeyDictionary()  # of an attempt's labels
 
 
 class _OverBudget(BaseException):
@@ -68,7 +67,7 @@ class Run:
 
     def __init__(self, task: Task, options: Options, name: str = "") -> None:
         self.task, self._options, self._name = task, options, name
-        self._counts = Counter[str]()  # of the labels under its name
+        self._counts: dict[str, int] = {}  # of the labels under its name
 
     def within(self, label: str) -> "Run":
         """A part of this run, whose steps' names start with `label`."""
@@ -169,10 +168,10 @@ class Run:
         within, counts = self._name, self._counts
         if not within:
             within, inner = STEP.get() or "", INNER_LABELS.get()
-            whole = _COUNTS.setdefault(self.task, Counter())
+            whole = _COUNTS.setdefault(self.task, {})
             counts = inner if within and inner is not None else whole
         path = f"{within}/{label}" if within else label
-        counts[path] += 1
+        counts[path] = counts.get(path, 0) + 1
         return fit_label(f"{path}:{counts[path]}")
 
     def _check_budget(self, name: str) -> None:

@@ -76,9 +76,10 @@ async def announcement(
             payload = to_logged(payload, definition.payload_model, where=where)
         except InvalidMessage as error:
             raise InvalidMessage(f"cannot send {where}: {error}") from None
-    meta = to_logged(meta, where="a task's meta")
-    if (size := len(encode(meta))) > _MAX_META_BYTES:
-        raise ValueError(f"meta has {size} bytes; it takes {_MAX_META_BYTES}: use the payload")
+    if meta is not None:
+        meta = to_logged(meta, where="a task's meta")
+        if (size := len(encode(meta))) > _MAX_META_BYTES:
+            raise ValueError(f"meta has {size} bytes; it takes {_MAX_META_BYTES}: use the payload")
     fields = compose(
         wire.TaskAnnounce,
         task_id=session.new_id("t-") if task_id is None else task_id,

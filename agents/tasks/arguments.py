@@ -29,10 +29,8 @@ _MAX_ENTRIES_READ = 50_000  # by one attempt
 logger = logging.getLogger("roomlog")
 
 
-def digest(call: partial[Any], salt: str) -> dict[str, str] | None:
-    """What a `started` message says of `call`'s arguments. None if it has none."""
-    if not call.args and not call.keywords:
-        return None
+def digest(call: partial[Any], salt: str) -> dict[str, str]:
+    """What a `started` message says of `call`'s arguments."""
     hashed = sha256(salt.encode())
     for name, value in (*enumerate(call.args), *sorted(call.keywords.items())):
         try:
@@ -46,9 +44,11 @@ def digest(call: partial[Any], salt: str) -> dict[str, str] | None:
 class ArgumentCheck:
     """Checks one attempt's replays. It reads the log only as far as they need."""
 
-    def __init__(self, session: Session, task: model.Task, *, strict: bool) -> None:
+    def __init__(
+        self, session: Session, task: model.Task, granted_at: int, *, strict: bool
+    ) -> None:
         self._session, self._task, self._strict = session, task, strict
-        self._end = self._last = session.state.position
+        self._end = self._last = granted_at
         self._read_to: int | None = None
         self._started: dict[tuple[str, int | None], Any] = {}  # by step and token; None: the last
         self._finished: dict[str, Any] = {}

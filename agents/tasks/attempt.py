@@ -2,9 +2,8 @@
 
 import asyncio
 import inspect
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property, partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, Unpack, overload
@@ -68,11 +67,10 @@ class Task(LeaseHandle, Generic[Payload]):
         self._writers: dict[str, Callable[[Any], Any]] = {}  # each step's result to its JSON
         self._interrupted = interrupted  # whether the worker is cancelling this attempt
         self._running = RunningSteps()
-        self._arguments = ArgumentCheck(session, task, strict=strict)
+        self._strict, self._granted_at = strict, session.state.position
         self._suspension = Suspension(self)
         self._waits = Waits(self)
-        self._children = Children(self)
-        self._given: object = self  # to the handler
+        self._given: object = None  # to the handler, if not this object
         self._usage: dict[str, dict[str, int]] = {}  # by step, until it is logged
         self._emitted = 0
         self._values = TaskValues(session)
@@ -87,7 +85,15 @@ class Task(LeaseHandle, Generic[Payload]):
 
     @cached_property
     def _branches(self) -> Branches:
-        return Branches(self._log)
+        return Branches(self)
+
+    @cached_property
+    def _children(self) -> Children:
+        return Children(self)
+
+    @cached_property
+    def _arguments(self) -> ArgumentCheck:
+        return ArgumentCheck(self._session, self._known, self._granted_at, strict=self._strict)
 
     @property
     def _task(self) -> model.Task:
@@ -304,12 +310,14 @@ class Task(LeaseHandle, Generic[Payload]):
             if (until := _retry_at(self._task.steps.get(name))) is not None and not nested:
                 await self._suspension.wait(Want(until=until))
                 self._check_open(f"step {name}")
+            call = self._running.begin_call()
             try:
-                with self._running.call():
-                    return await self._resolve(name, effect, reconcile, once)
+                return await self._resolve(name, effect, reconcile, once)
             except RetryLater:
                 if nested or _retry_at(self._task.steps.get(name)) in (None, until):
                     raise
+            finally:
+                self._running.end_call(call)
 
     async def _resolve(
         self, name: str, effect: partial[Any], reconcile: Reconcile | None, once: bool
@@ -319,7 +327,7 @@ class Task(LeaseHandle, Generic[Payload]):
         earlier = self._task.steps.get(name)
         if _retry_at(earlier) is not None:
             earlier = None  # its effect said that nothing happened
-        arguments = digest(effect, self.key(name))
+        arguments = digest(effect, self.key(name)) if effect.args or effect.keywords else None
         if earlier is not None and earlier.status == "succeeded":
             await self._arguments.check(name, arguments)
             return await self._values.result_of(earlier)
@@ -342,7 +350,7 @@ class Task(LeaseHandle, Generic[Payload]):
         await self._log(name, "started", arguments)
         self.check()
         try:
-            with _inside(name), tracing.step(self, name):
+            with _Inside(name), tracing.step(self, name):
                 result = await self._run(name, effect)
         except RetryLater as later:
             note: Any = describe_error(later)
@@ -411,8 +419,14 @@ class Task(LeaseHandle, Generic[Payload]):
         return compose(wire.TaskFail, task_id=self.id, token=self.token, error=fit_text(error))
 
     def _step_message(self, name: str, status: wire.StepStatus, result: Any) -> Fields:
-        fields = compose(wire.TaskStep, task_id=self.id, token=self.token, step=name, status=status)
-        return fields | {"result": result}
+        return compose(
+            wire.TaskStep,
+            task_id=self.id,
+            token=self.token,
+            step=name,
+            status=status,
+            result=result,
+        )
 
     async def _log(self, name: str, status: wire.StepStatus, result: Any = None) -> Any:
         fields = self._step_message(name, status, result)
@@ -437,16 +451,19 @@ class Task(LeaseHandle, Generic[Payload]):
         raise Refused(verdict)
 
 
-@contextmanager
-def _inside(step: str) -> Iterator[None]:
-    outer, labels = STEP.get(), INNER_LABELS.get()
-    STEP.set(step)
-    INNER_LABELS.set(Counter())
-    try:
-        yield
-    finally:
-        STEP.set(outer)
-        INNER_LABELS.set(labels)
+class _Inside:
+    """Around a step's effect."""
+
+    def __init__(self, step: str) -> None:
+        self._step, self._outer, self._labels = step, STEP.get(), INNER_LABELS.get()
+
+    def __enter__(self) -> None:
+        STEP.set(self._step)
+        INNER_LABELS.set({})
+
+    def __exit__(self, *error: object) -> None:
+        STEP.set(self._outer)
+        INNER_LABELS.set(self._labels)
 
 
 def _retry_at(step: model.KeptStep | None) -> int | None:

@@ -9,17 +9,21 @@ its own, `caught:N:NAME`, and on replay each call gets the error that it had.
 """
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import msgspec
 
 from roomlog.agents.errors import Park
 from roomlog.agents.tasks.failures import describe_error, fit_label
+from roomlog.agents.tasks.part import TaskPart
 from roomlog.protocol.messages import MAX_TEXT, StepStatus
 from roomlog.protocol.model import KeptStep
+
+if TYPE_CHECKING:
+    from roomlog.agents.tasks.attempt import Task
 
 Scalar = str | int | float | bool | None
 _CANCEL_MARGIN_SECONDS = 5.0
@@ -55,15 +59,15 @@ class _Failure(msgspec.Struct):
         )
 
 
-class Branches:
+class Branches(TaskPart):
     """The errors that one attempt's steps have raised at its handler, and their notes."""
 
-    def __init__(self, log: Callable[[str, StepStatus, Any], Awaitable[Any]]) -> None:
-        self._log = log
+    def __init__(self, task: "Task") -> None:
+        super().__init__(task)
         self._failures: dict[str, _Failure] = {}
         self._called: set[str] = set()
-        self._raised: Counter[str] = Counter()  # how many calls of each step have failed
-        self._moved: Counter[str] = Counter()  # how many of its moved notes are behind the handler
+        self._raised: dict[str, int] = defaultdict(int)  # how many calls of each step have failed
+        self._moved: dict[str, int] = defaultdict(int)  # its moved notes that the handler is past
         self._noting = asyncio.Lock()
 
     def raised(self, name: str, error: BaseException, status: StepStatus, seconds: float) -> None:
@@ -97,7 +101,7 @@ class Branches:
         if (note := _note_in(steps[name])) is not None:
             if note.call >= call:
                 await self._replay(name, name, steps[name].status, note)
-            await self._log(aside, "failed", msgspec.to_builtins(note))
+            await self._task._log(aside, "failed", msgspec.to_builtins(note))
 
     async def go_on_to(self, name: str, steps: Mapping[str, KeptStep]) -> None:
         """The effect of `name` is about to run: note each error that the handler has survived."""
@@ -108,7 +112,7 @@ class Branches:
                 if failure.note is None and steps[other].status != "succeeded":
                     note = _note(failure, name, self._raised[other])
                     if self._failures.get(other) is failure:
-                        await self._log(other, failure.status, msgspec.to_builtins(note))
+                        await self._task._log(other, failure.status, msgspec.to_builtins(note))
                         failure.note = note
 
     async def on_failure(self, error: BaseException) -> None:
@@ -125,7 +129,7 @@ class Branches:
             # A task group cancels the siblings of a step that fails.
             cancelled_with_it = note.cancelled_after is not None and note.went_on_to in ended
             if failure.among(causes) or cancelled_with_it:
-                await self._log(name, failure.status, note.error)
+                await self._task._log(name, failure.status, note.error)
 
     async def _replay(self, name: str, step: str, status: StepStatus, note: Caught) -> NoReturn:
         if note.cancelled_after is not None:
@@ -143,7 +147,7 @@ class Branches:
 
     async def _park(self, name: str, note: Caught, why: str) -> NoReturn:
         # A person's retry of a parked task clears each step that stands as started.
-        await self._log(name, "started", msgspec.to_builtins(note))
+        await self._task._log(name, "started", msgspec.to_builtins(note))
         raise Park(
             f"an earlier attempt went on to step {note.went_on_to} after step {name} raised "
             f"{note.error[:200]}, but {why}; a retry runs {name} again, so both may take effect"

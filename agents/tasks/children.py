@@ -9,6 +9,7 @@ from roomlog.agents.tasks.current import STEP
 from roomlog.agents.tasks.definitions import AnyHandler, Definition, define
 from roomlog.agents.tasks.failures import Misuse, fit_label
 from roomlog.agents.tasks.handle import TaskHandle
+from roomlog.agents.tasks.part import TaskPart
 from roomlog.agents.values import to_logged
 from roomlog.bus.values import Value
 from roomlog.protocol import model
@@ -25,11 +26,11 @@ def child_id(parent: str, key: str) -> str:
     return fit_label(f"{parent}/{key.replace('%', '%25').replace('/', '%2F')}")
 
 
-class Children:
+class Children(TaskPart):
     """The keys that one attempt has spawned under."""
 
     def __init__(self, task: "Task") -> None:
-        self._task, self._session = task, task._session
+        super().__init__(task)
         self._keys: set[str] = set()
 
     async def spawn(

@@ -1,6 +1,5 @@
 """Which task and step the running code belongs to."""
 
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,7 +11,7 @@ if TYPE_CHECKING:
 TASK: "ContextVar[Task | None]" = ContextVar("roomlog_task", default=None)
 STEP = ContextVar[str | None]("roomlog_step", default=None)  # set while its effect runs
 # The labels of the steps inside that effect. Each run of it, as after a 429, counts them afresh.
-INNER_LABELS = ContextVar[Counter[str] | None]("roomlog_inner_labels", default=None)
+INNER_LABELS = ContextVar[dict[str, int] | None]("roomlog_inner_labels", default=None)
 BETWEEN_STEPS = ContextVar("roomlog_between_steps", default=False)
 
 
@@ -34,4 +33,4 @@ def current_task() -> Any:
     """Inside a handler or one of its steps: the `Task` or `SyncTask` that the handler was given."""
     if (task := TASK.get()) is None:
         raise RuntimeError("current_task() is for use inside a task's handler or its steps")
-    return task._given
+    return task if task._given is None else task._given

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
 
 from roomlog.agents.held import LeaseHandle
-from roomlog.agents.values import check_model, returned_model
+from roomlog.agents.values import check_model, once_a_function, returned_model
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -44,6 +44,7 @@ class Definition:
     returns: Any = None
 
 
+@once_a_function
 def define(handler: AnyHandler | str) -> Definition:
     """The definition of a handler, or of a name that stands for one in another codebase."""
     if isinstance(handler, str):

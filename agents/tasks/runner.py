@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,6 +18,8 @@ from roomlog.bus.errors import LogUnreachable, ValueLost
 from roomlog.bus.values import refs_in
 from roomlog.protocol import messages as wire
 from roomlog.protocol import model
+
+_NO_LIMIT = nullcontext()
 
 logger = logging.getLogger("roomlog")
 
@@ -68,7 +70,8 @@ class AttemptRunner:
     ) -> None:
         self._session, self._options, self._holding = session, options, holding
         self._stopping, self._slot_wanted = stopping, slot_wanted
-        self._limit = asyncio.timeout(options.time_limit_seconds)
+        self._limit = limit = asyncio.timeout(options.time_limit_seconds)
+        self._interrupted = lambda: stopping() or limit.expired()  # a method would make a cycle
         self._task = Task(session, holding, task, self._interrupted, strict=options.strict_steps)
         self._report: Fields | None = None  # stays None if the lease's loss ends the attempt
         self._cut_offs: list[asyncio.TimerHandle] = []
@@ -103,9 +106,6 @@ class AttemptRunner:
         if not wait_for_steps:
             self._stop_wait = 0
         self._cut_off_at(self._session.loop.time() + self._holding.length)
-
-    def _interrupted(self) -> bool:
-        return self._stopping() or self._limit.expired()
 
     def _outcome_without_handler(self) -> Fields | None:
         task, options = self._task, self._options
@@ -142,8 +142,8 @@ class AttemptRunner:
     async def _call_handler(self) -> None:
         task = self._task
         try:
-            with task._suspension.around_handler(self._slot_wanted, self._limit.when()):
-                result = await self._options.handler(task)
+            handler, due = self._options.handler, self._limit.when()
+            result = await task._suspension.run_handler(handler, self._slot_wanted, due)
             if task._suspension.message is not None:  # whatever it made of its suspension
                 raise asyncio.CancelledError
             if (kind := self._options.returns) is not None:
@@ -193,7 +193,7 @@ class AttemptRunner:
         session.leases.expect_release(self._holding)
         # Sent even if the lease has gone: the room keeps the result for the next holder.
         with suppress(LogUnreachable, TimeoutError):
-            async with asyncio.timeout(CLOSE_TIMEOUT_SECONDS if self._stopping() else None):
+            async with asyncio.timeout(CLOSE_TIMEOUT_SECONDS) if self._stopping() else _NO_LIMIT:
                 try:
                     verdict = await session.outbox.request(report, None, persist=True)
                     refused_wait = _is_wait(report) and not verdict.ok and not self._holding.ended

@@ -1,8 +1,7 @@
 """The steps that an attempt has in flight, so that none outlives it unnoticed."""
 
 import asyncio
-from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Coroutine
 from typing import Any
 
 
@@ -20,19 +19,18 @@ class RunningSteps:
     def __bool__(self) -> bool:
         return bool(self._callers or self._detached)
 
-    @contextmanager
-    def call(self) -> Iterator[None]:
-        """Count the current asyncio task as being in a step."""
+    def begin_call(self) -> asyncio.Future[None]:
+        """Count the current asyncio task as being in a step, until `end_call` gets the result."""
         caller = asyncio.current_task()
         assert caller is not None
         ended: asyncio.Future[None] = caller.get_loop().create_future()
         self._callers[ended] = caller
-        try:
-            yield
-        finally:
-            del self._callers[ended]
-            if not caller.get_loop().is_closed():
-                ended.set_result(None)
+        return ended
+
+    def end_call(self, ended: asyncio.Future[None]) -> None:
+        del self._callers[ended]
+        if not ended.get_loop().is_closed():
+            ended.set_result(None)
 
     def detach(self, name: str, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Run `work` for the step `name`, to its end whatever becomes of the caller."""

@@ -7,8 +7,8 @@ Exception` or `return_exceptions` stops. A thread cannot be cancelled, and gets 
 
 import asyncio
 import logging
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
@@ -19,6 +19,7 @@ from roomlog.agents import tracing
 from roomlog.agents._session.lease_manager import CLOSE_TIMEOUT_SECONDS, LeaseState
 from roomlog.agents.tasks.asyncio_tasks import contain_exits, context_of, only_joins
 from roomlog.agents.tasks.current import STEP, TASK
+from roomlog.agents.tasks.part import TaskPart
 from roomlog.agents.values import Fields, compose
 from roomlog.bus.errors import RoomlogError
 from roomlog.protocol import messages as wire
@@ -53,11 +54,11 @@ class Want:
     until: int | None = None  # on the log's clock
 
 
-class Suspension:
+class Suspension(TaskPart):
     """Owns the branches of one attempt that are in a wait, and decides when to give up the slot."""
 
     def __init__(self, task: "Task") -> None:
-        self._task, self._session = task, task._session
+        super().__init__(task)
         self.message: Fields | None = None  # the `task.wait`, once the attempt is suspended
         self.blocking = False  # the handler runs in a thread
         self.reached = ""  # the step name of the last wait that the handler came to
@@ -70,23 +71,26 @@ class Suspension:
     def _branches(self) -> WeakSet[asyncio.Task[Any]]:
         return WeakSet()
 
-    @contextmanager
-    def around_handler(self, slot_wanted: Callable[[], bool], due: float | None) -> Iterator[None]:
-        """Run the handler in this block. `due` is its time limit, on the loop's clock."""
+    async def run_handler(
+        self,
+        handler: Callable[["Task"], Awaitable[Any]],
+        slot_wanted: Callable[[], bool],
+        due: float | None,
+    ) -> Any:
+        """Call the handler, and end its waits with it. `due` is its time limit, in loop time."""
         self._root, self._slot_wanted = _running_task(), slot_wanted
         self._began, self._due = self._session.loop.time(), inf if due is None else due
         contain_exits(self._session.loop)
-        outside = TASK.get(), STEP.get()
-        TASK.set(self._task)
+        task, outside = self._task, (TASK.get(), STEP.get())
+        TASK.set(task)
         STEP.set(None)
         try:
-            yield
+            return await handler(task)
         finally:
             TASK.set(outside[0])
             STEP.set(outside[1])
-            if self._session.on_loop:
-                if self._watching is not None:
-                    self._watching.cancel()
+            if self._watching is not None and self._session.on_loop:
+                self._watching.cancel()
                 self._cancel_waits()
 
     def check(self) -> None:

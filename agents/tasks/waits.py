@@ -1,7 +1,7 @@
 """A handler's waits, and the steps that make them end the same way on replay (spec section 14)."""
 
 import asyncio
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ from roomlog.agents.tasks.failures import (
     fit_label,
 )
 from roomlog.agents.tasks.handle import TaskHandle
+from roomlog.agents.tasks.part import TaskPart
 from roomlog.agents.tasks.suspension import Want
 from roomlog.agents.values import check_model, check_seconds, compose, copy_of
 from roomlog.protocol import messages as wire
@@ -38,12 +39,12 @@ def check_label(what: str, text: object) -> None:
         raise Misuse(f"{what} is 1 to {MAX_LABEL} characters of text, not {text!r}")
 
 
-class Waits:
+class Waits(TaskPart):
     """The waits of one attempt. Each outcome that could change is logged as a step."""
 
     def __init__(self, task: "Task") -> None:
-        self._task, self._session = task, task._session
-        self._counts: Counter[tuple[str, str]] = Counter()
+        super().__init__(task)
+        self._counts: defaultdict[tuple[str, str], int] = defaultdict(int)
         self._errors: dict[str, Exception] = {}  # given to the handler, by step
         self._not_acted_on: set[str] = set()  # failed tasks, since the last step, spawn or wait
         self._fetching = self._fetches = 0  # large results for replays: on their way, and come
