@@ -371,7 +371,14 @@ class Task(LeaseHandle, Generic[Payload]):
                 took = self._session.loop.time() - began
                 self._branches.raised(name, error, "started" if in_doubt else "failed", took)
             raise
-        return await threads.shield(self._running.detach(name, self._succeed(name, result)))
+        try:
+            return await self._succeed(name, result)
+        except asyncio.CancelledError:
+            # The message is still sent, but the attempt must not end before it is in the log.
+            # So it waits for a second copy. The room refuses whichever of the two comes last.
+            if not self._holding.ended and self._task.steps[name].status != "succeeded":
+                self._running.detach(name, self._succeed(name, result))
+            raise
 
     async def _succeed(self, name: str, result: Any) -> Any:
         try:
@@ -430,7 +437,9 @@ class Task(LeaseHandle, Generic[Payload]):
 
     async def _log(self, name: str, status: wire.StepStatus, result: Any = None) -> Any:
         fields = self._step_message(name, status, result)
-        if (usage := self._usage.pop(name, None)) and self._session.state.protocol > 1:
+        # A success may be sent twice, and is applied once.
+        usage = self._usage.get(name) if status == "succeeded" else self._usage.pop(name, None)
+        if usage and self._session.state.protocol > 1:
             fields["usage"] = usage
         self._values.sending(name, fields)
         # A result is sent even after the lease has gone: the room keeps it for the next holder.

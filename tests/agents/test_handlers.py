@@ -1,6 +1,8 @@
 """What a worker pool makes of handlers that are awkward, or that rely on their surroundings."""
 
 import asyncio
+import gc
+import weakref
 from asyncio import create_task, sleep
 from contextvars import ContextVar
 
@@ -149,3 +151,21 @@ async def test_a_step_with_a_wrong_model_is_refused_before_its_effect(world):
     handle = await room.announce(max_attempts=1)
     await room.work(handler, max_tasks=1)
     assert "returns is <class 'OSError'>" in (await handle.status())["error"] and not sent
+
+
+@virtual
+async def test_an_ended_attempt_is_freed_without_the_garbage_collector(world):
+    room, attempts = await world.join("a"), []
+
+    async def handler(task):
+        attempts.append(weakref.ref(task))
+        await task.step("nap", sleep, 0)
+
+    await room.announce()
+    gc.disable()
+    try:
+        await room.work(handler, max_tasks=1)
+        await sleep(1)
+        assert [attempt() for attempt in attempts] == [None]
+    finally:
+        gc.enable()

@@ -172,3 +172,29 @@ async def test_a_parked_task_names_every_step_in_doubt(world):
     handle = await room.announce()
     await sleep(20)
     assert (await handle.status())["error"].endswith("may have happened; so may mail")
+
+
+@pytest.mark.parametrize("lost", [False, True])
+@virtual
+async def test_a_step_cancelled_as_its_result_goes_out_is_logged_before_the_task_ends(world, lost):
+    room = await world.join("a")
+    log = world.logs["a"]
+
+    async def handler(task):
+        async def effect():
+            task.add_usage(tokens=5)
+            log.lose_sends = float(lost)
+            world.loop.call_later(0.0001, step.cancel)
+            return "paid"
+
+        step = create_task(task.step("pay", effect))
+        await gather(step, return_exceptions=True)
+        await sleep(0.00001)
+        log.lose_sends = 0
+        return step.cancelled()
+
+    handle = await room.announce(required_steps=["pay"], max_attempts=1)
+    await room.work(handler, max_tasks=1)
+    assert await handle.result() is True
+    task = world.state.tasks[handle.id]
+    assert (task.steps["pay"].result, task.usage) == ("paid", {"tokens": 5})
