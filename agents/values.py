@@ -101,9 +101,11 @@ def to_logged(value: Any, kind: Any = None, *, where: str | None, typed_later: b
     if kind is None and type(value) in _SCALARS and (type(value) is not str or value.isascii()):
         return value
     if kind is None and type(value) in (list, dict):  # most values are JSON already
-        with suppress(Exception):
+        try:
             if (data := copy_of(value)) == value:
                 return data
+        except Exception:  # the slow way below says why
+            pass
     changes: list[str] = []
     try:
         if kind is None:
@@ -544,7 +546,7 @@ def check_seconds(name: str, value: float, *, zero: bool = False) -> float:
 
 def as_tuple(names: str | Iterable[str]) -> Names:
     """`names` as a tuple. A lone string is one name, not a sequence of letters."""
-    if isinstance(names, set | frozenset):
+    if isinstance(names, _SETS):
         return tuple(sorted(names, key=str))
     return (names,) if isinstance(names, str) else tuple(names)
 

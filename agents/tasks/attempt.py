@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from roomlog.agents.room import Room
 
 Reconcile = Callable[[str], Any]
+_is_async = values.once_a_function(threads.is_async)
 
 
 class Task(LeaseHandle, Generic[Payload]):
@@ -387,7 +388,7 @@ class Task(LeaseHandle, Generic[Payload]):
             raise Park(f"step {name} ran, but its result cannot be logged: {error}") from error
 
     async def _run(self, name: str, effect: Callable[[], Any]) -> Any:
-        if threads.is_async(effect):
+        if _is_async(effect):
             result = effect()
         else:
             thread = threads.in_thread(effect)

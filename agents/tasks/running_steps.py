@@ -46,8 +46,8 @@ class RunningSteps:
 
     async def wait_for(self, name: str) -> None:
         """Wait until nothing is left of earlier calls of this step."""
-        while left := [task for task, step in self._detached.items() if step == name]:
-            await asyncio.wait(left)
+        while name in self._detached.values():
+            await asyncio.wait([task for task, step in self._detached.items() if step == name])
 
     async def finish(self) -> None:
         """Let no step start, and wait for the running ones."""

@@ -169,3 +169,21 @@ async def test_an_ended_attempt_is_freed_without_the_garbage_collector(world):
         assert [attempt() for attempt in attempts] == [None]
     finally:
         gc.enable()
+
+
+@virtual
+async def test_what_is_cached_of_a_function_does_not_keep_it_alive(world):
+    room, effects = await world.join("a"), []
+
+    async def handler(task):
+        async def effect() -> set[int]:
+            return {1}
+
+        effects.append(weakref.ref(effect))
+        return [await task.step(name, effect) == {1} for name in ("first", "cached")]
+
+    handle = await room.submit(handler)
+    await room.work([handler], max_tasks=1)
+    assert await handle.result() == [True, True]
+    gc.collect()
+    assert [effect() for effect in effects] == [None]
