@@ -110,6 +110,7 @@ class Outbox(Listener):
         self._unreachable = False
         self._lanes: dict[object, dict[Request, asyncio.Event]] = {}
         self.round_trip = 0.0
+        self.lag = 0.0  # about how many seconds old the last entry was when it had been folded
 
     @property
     def in_outage(self) -> bool:
@@ -277,6 +278,7 @@ class Outbox(Listener):
         return max(request.give_up_at, self._read_back_at + request.timeout)
 
     def on_batch(self) -> None:
+        self.lag = (self._reader.now() - self._reader.state.clock) / SECOND
         self._send_held_back()
 
     def _write(self, request: Request) -> None:
@@ -352,6 +354,7 @@ class Outbox(Listener):
         # After a stall of this process, the reader gets one turn before anything counts as lost.
         late = self._timer is not None and now - self._timer.when() > _RETRY_CHECK_SECONDS
         self._was_late = late = late and not self._was_late
+        lag = self.lag * SECOND  # a loop that is slow to read was slow to write, too
         flowing = now - self._read_back_at < RESEND_SECONDS
         for request in list(self._pending.values()):
             if request in self._held_back:
@@ -362,7 +365,7 @@ class Outbox(Listener):
             elif now >= request.give_up_at:
                 self._finish(request, self._no_answer(request))
             elif now >= request.resend_at and not request.sending and not probed:
-                unread = reading and state.clock < request.sent_clock
+                unread = reading and state.clock < request.sent_clock + lag
                 queued = flowing and request.first_sent >= self._read_back_sent
                 if request.resend_at > -inf and request.copies > 0 and (late or unread or queued):
                     continue

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import tracemalloc
+from contextlib import AsyncExitStack
+from random import Random
 
 import pytest
 
@@ -41,6 +43,73 @@ def test_a_burst_is_sent_once_and_in_order_and_costs_no_lease():
         assert [body["payload"] for body in bodies if "payload" in body] == [*range(count)]
         events = [event["type"] for each in fold(entries)[1] for event in each.get("events", ())]
         assert "lease.lapsed" not in events
+
+    run(main(), seed=0)
+
+
+class CostlyToRead(MemoryLog):
+    """Each entry blocks the event loop for `seconds` in each reader, as judging it does."""
+
+    seconds = 0
+
+    async def follow(self, last_seen):
+        async for batch in super().follow(last_seen):
+            VirtualLoop.running().now += int(self.seconds * len(batch) * 1e6)
+            yield batch
+
+
+def test_workers_that_cannot_all_keep_up_claim_less_and_lose_no_lease():
+    async def handler(task):
+        await asyncio.sleep(5)
+
+    async def main():
+        clock = VirtualLoop.running().wall_clock
+        log = CostlyToRead("main", clock)
+        async with AsyncExitStack() as stack:
+            joins = (join_log(log, f"w{n}", wall_clock=clock, rng=Random(n)) for n in range(20))
+            rooms = [await stack.enter_async_context(each) for each in joins]
+            for _ in range(60):
+                await rooms[0].announce()
+            log.seconds = 0.01  # a message from each takes 4 s to read, and a renewal is due in 3.3
+            await asyncio.gather(*(r.work(handler, lease_seconds=10, max_tasks=3) for r in rooms))
+        tasks = fold(log.store.rooms["main"].entries)[0].tasks.values()
+        assert [[each.outcome for each in task.history] for task in tasks] == [["completed"]] * 60
+
+    run(main(), seed=0)
+
+
+def test_a_worker_that_is_always_behind_still_claims_and_does_not_keep_ticking():
+    class Behind(MemoryLog):
+        async def follow(self, last_seen):
+            async for batch in super().follow(last_seen):
+                for entry in batch:
+                    age = (VirtualLoop.running().wall_clock() - entry.ts) / 1e6
+                    await asyncio.sleep(0.5 - age if entry.position > 5 else 0)
+                    yield [entry]
+
+    async def handler(task):
+        pass
+
+    async def chatter(room):
+        while True:
+            async with room.lease("x", lease_seconds=0.2):
+                await asyncio.sleep(0.01)
+
+    async def main():
+        clock = VirtualLoop.running().wall_clock
+        log = MemoryLog("main", clock)
+        behind = Behind("main", clock, store=log.store)
+        async with (
+            join_log(log, "a", wall_clock=clock, rng=Random(0)) as room,
+            join_log(behind, "b", wall_clock=clock, rng=Random(0)) as worker,
+        ):
+            await room.announce()
+            chatting = asyncio.create_task(chatter(room))
+            async with asyncio.timeout(9):
+                assert await worker.work(handler, lease_seconds=2, max_tasks=1) == 1
+            chatting.cancel()
+        ticks = [e for e in log.store.rooms["main"].entries if b"room.tick" in e.body]
+        assert len(ticks) == 1  # in the silence as it falls behind
 
     run(main(), seed=0)
 
