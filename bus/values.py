@@ -88,7 +88,8 @@ def split(fields: dict[str, Any]) -> tuple[dict[str, Any], Value | None]:
     if fields.get("status", "succeeded") != "succeeded" and len(data) < MAX_MESSAGE_BYTES // 2:
         return fields, None
     check_size(len(data), f"its {name}")
-    check_bounds(b"[%b]" % data)  # as deep as it would be in its message
+    if not data.startswith(b'"'):  # a string has no depth and no numbers
+        check_bounds(b"[%b]" % data)  # as deep as it would be in its message
     value = Value.of(data)
     rest = {key: each for key, each in fields.items() if key != name}
     return rest | {f"{name}_ref": msgspec.to_builtins(value.ref)}, value
