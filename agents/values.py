@@ -20,17 +20,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial, wraps
 from types import FunctionType, NoneType, SimpleNamespace, UnionType
-from typing import Any, Literal, ParamSpec, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 from weakref import WeakKeyDictionary
 
 import msgspec
 
+from roomlog.agents.composing import Fields as Fields
+from roomlog.agents.composing import compose as compose
 from roomlog.protocol.codec import InvalidMessage, decode, encode
-from roomlog.protocol.messages import MAX_SECONDS, TYPES, Application, Reserved
+from roomlog.protocol.messages import MAX_SECONDS, TYPES, Application
 
-P = ParamSpec("P")
 T = TypeVar("T")
-Fields = dict[str, Any]  # a message, as the JSON object that is sent
 Names = tuple[str, ...]
 
 _NUMBERS = (int, float)
@@ -39,18 +39,8 @@ _JSON = (*_SCALARS, float, list, dict)
 _PLAIN_RETURNS = (None, *_SCALARS, list, dict, Any)
 _SEQUENCES = (list, tuple, deque)
 _SETS = (set, frozenset)
-_TAGS: dict[object, str] = {kind: tag for tag, kind in TYPES.items()}
 _ENVELOPE = frozenset(("type", *Application.__struct_fields__))
 _CARRIED = ("payload", "result", "value")
-
-
-def compose(kind: Callable[P, Reserved], /, *_: P.args, **fields: P.kwargs) -> Fields:
-    """A message of the wire type `kind`. mypy checks `fields` against that struct.
-
-    The struct itself is not encoded, since it would leave out every field that has its default,
-    and readers of `Message.fields` index those. The outbox checks the values, as every reader does.
-    """
-    return {"type": _TAGS[kind], **fields}
 
 
 def prepare(fields: Fields) -> None:

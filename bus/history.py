@@ -1,6 +1,6 @@
 """Where a reader starts, and the verdicts of entries that are already in the log."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import NamedTuple
 
@@ -8,8 +8,10 @@ from roomlog.bus import pacing
 from roomlog.bus.contract import BATCH_ENTRIES, MAX_POSITION, history_changed
 from roomlog.bus.errors import LogBroken, Trimmed
 from roomlog.bus.log import Log
+from roomlog.bus.spool import new_state
 from roomlog.protocol import snapshot
 from roomlog.protocol.entry import Entry
+from roomlog.protocol.packing import Sliceable
 from roomlog.protocol.rules import UnsupportedProtocol, judge
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.verdicts import Judged
@@ -48,20 +50,21 @@ class BaseLost(LogBroken):
 class _Usable(NamedTuple):
     state: RoomState
     last: Entry
-    data: bytes
+    data: Sliceable
 
 
 async def _usable(
-    log: Log, load: Callable[[], Awaitable[bytes | None]], at_most: int = MAX_POSITION
+    log: Log, *, base: bool, at_most: int = MAX_POSITION, lazy: bool = True
 ) -> _Usable | None:
     tried = None
-    while (data := await load()) is not None and data != tried:
+    while (data := await log._load_spooled(base=base)) is not None:
         try:
-            position = snapshot.read_header(data).position
+            if (header := snapshot.read_header(data)) == tried:
+                break
+            tried, position = header, header.position
             for last in await log.read(position - 1, 1) if position <= at_most else ():
-                return _Usable(await pacing.load(data, last), last, data)
+                return _Usable(await pacing.load(data, last, lazy=lazy), last, data)
         except Trimmed:  # a compaction may have replaced it meanwhile
-            tried = data
             continue
         except snapshot.BadSnapshot as error:
             _mention("ignoring a snapshot of room %s: %s", log.room, error)
@@ -69,25 +72,27 @@ async def _usable(
     return None
 
 
-async def restore(log: Log, at_most: int | None = None) -> tuple[RoomState, Entry | None]:
+async def restore(
+    log: Log, at_most: int | None = None, *, lazy: bool = False
+) -> tuple[RoomState, Entry | None]:
     """The state in the log's newest snapshot, else in its base, and the entry that it ends with.
 
     A snapshot that is damaged, foreign or further on than `at_most` is ignored. With none left,
-    the room is empty.
+    the room is empty. `lazy` is for a reader that may never look at the finished tasks.
     """
     limit = MAX_POSITION if at_most is None else at_most
-    for load in (log.load_snapshot, log.load_base) if limit else ():
+    for base in (False, True) if limit else ():
         try:
-            if found := await _usable(log, load, limit):
+            if found := await _usable(log, base=base, at_most=limit, lazy=lazy):
                 return found.state, found.last
         except LogBroken as error:  # if the entries are out of reach too, reading them says so
             _mention("cannot load a snapshot of room %s: %s", log.room, error)
-    return RoomState(), None
+    return new_state(), None
 
 
 async def stored_base(log: Log) -> CompactionBase | None:
-    found = await _usable(log, log.load_base)
-    return CompactionBase(found.last, found.data) if found else None
+    found = await _usable(log, base=True)
+    return CompactionBase(found.last, await pacing.whole(found.data)) if found else None
 
 
 async def start_of(log: Log) -> CompactionBase | None:
@@ -108,7 +113,7 @@ async def history(
 
     Raises `Trimmed` if some were compacted away; asking again after `first - 1` gives the rest.
     """
-    state, last = await restore(log, after)
+    state, last = await restore(log, after, lazy=True)
     batches = log.follow(last) if follow else read_batches(log, state.position)
     try:
         async with aclosing(batches):
@@ -121,7 +126,7 @@ async def history(
         raise LogBroken(str(error)) from None
     except Trimmed as trimmed:
         # The log keeps the entry that a snapshot ends with, but that one's verdict is gone.
-        if found := await _usable(log, log.load_base) or await _usable(log, log.load_snapshot):
+        if found := await _usable(log, base=True) or await _usable(log, base=False):
             raise Trimmed(found.last.position + 1) from None
         raise BaseLost(log.room, trimmed) from None
 

@@ -7,6 +7,7 @@ from typing import Self
 from roomlog.bus.errors import LogBroken
 from roomlog.protocol.entry import Entry
 from roomlog.protocol.messages import Ref
+from roomlog.protocol.packing import Sliceable
 
 
 class Log(ABC):
@@ -65,6 +66,14 @@ class Log(ABC):
     async def load_base(self) -> bytes | None:
         """The snapshot at which a compacted room was trimmed, unchecked. No later one drops it."""
         return None
+
+    async def _load_spooled(self, *, base: bool) -> Sliceable | None:
+        """`load_snapshot` or `load_base`, but a back end may keep a large one out of memory."""
+        return await (self.load_base() if base else self.load_snapshot())
+
+    async def _save_spooled(self, position: int, snapshot: Sliceable) -> None:
+        """`save_snapshot`, for one that is in a file."""
+        await self.save_snapshot(position, snapshot[:])
 
     async def put_value(self, ref: Ref, data: bytes) -> None:
         """Store a large value beside the log, as durably as an append. A repeat is harmless."""

@@ -65,6 +65,7 @@ class Reader:
         self.error: Exception | None = None
         self._loop = asyncio.get_running_loop()
         self._wall_clock = wall_clock
+        self._lazy = agent is not None  # the others are there to look at the whole room
         self.digests = Digests(log, agent, self.fail)
         self._snapshots = SnapshotWriter(log, agent, snapshot_every, self.digests.confirm)
         self._offset = -(2**62)  # the room clock less this loop's clock
@@ -95,7 +96,7 @@ class Reader:
         self.listeners = [other for other in self.listeners if other is not listener]
 
     async def start(self) -> None:
-        self.state, self.last = await restore(self.log)
+        self.state, self.last = await restore(self.log, lazy=self._lazy)
         restored = self.state.position
         self.digests.start_from(self.state)
         self._tasks = [
@@ -199,7 +200,7 @@ class Reader:
     async def _skip(self, trimmed: Trimmed) -> None:
         while True:
             with suppress(LogUnreachable):
-                state, last = await restore(self.log)
+                state, last = await restore(self.log, lazy=self._lazy)
                 break
             await asyncio.sleep(1)
         if last is None:

@@ -9,6 +9,7 @@ from roomlog.bus import pacing
 from roomlog.bus.errors import RoomlogError
 from roomlog.bus.log import Log
 from roomlog.protocol.entry import Entry
+from roomlog.protocol.packing import Sliceable
 from roomlog.protocol.state import RoomState
 
 SNAPSHOT_EVERY = 1024
@@ -68,11 +69,14 @@ class SnapshotWriter:
             self._size = len(data)
             self._saving = asyncio.create_task(self._store(last, data))
 
-    async def _store(self, last: Entry, data: bytes) -> None:
+    async def _store(self, last: Entry, data: Sliceable) -> None:
         try:
             if self._confirm is not None:  # a joiner could not tell that its state was wrong
                 await self._confirm(last.position)
-            await self._log.save_snapshot(last.position, data)
+            if isinstance(data, bytes):
+                await self._log.save_snapshot(last.position, data)
+            else:
+                await self._log._save_spooled(last.position, data)
         except RoomlogError as error:  # only a cache: the next one may do better
             logger.info("no snapshot of room %s at %s: %s", self._log.room, last.id, error)
 

@@ -95,10 +95,12 @@ def main(argv: list[str] | None = None) -> int:
         parser = _Parser(
             prog=f"roomlog {name}",
             description=f"{summary[0].upper()}{summary[1:]}.",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            # Each `add_argument` makes one, and without a width it imports shutil and three more.
+            formatter_class=lambda prog: argparse.HelpFormatter(prog, width=1000),
             allow_abbrev=False,
         )
         getattr(module, f"configure_{name}")(parser)
+        parser.formatter_class = argparse.RawDescriptionHelpFormatter
         outcome = getattr(module, f"run_{name}")(_parse(parser, rest))
         if not isinstance(outcome, int):
             import asyncio

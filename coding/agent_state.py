@@ -10,18 +10,21 @@ from zlib import crc32
 
 import msgspec
 
+from roomlog.bus import pacing
 from roomlog.bus.errors import LogBroken, Trimmed
 from roomlog.bus.history import restore
 from roomlog.bus.log import Log
+from roomlog.bus.spool import Spool
 from roomlog.coding import formatting, holdings
 from roomlog.coding.hooks.lease_cache import told_of_tasks
 from roomlog.coding.identity.agent import Agent
 from roomlog.coding.repository import is_within
-from roomlog.coding.state_files import FORMAT, read_bytes, read_notes, write_bytes, write_notes
+from roomlog.coding.state_files import FORMAT, read_notes, replacing, write_notes
 from roomlog.protocol import snapshot
 from roomlog.protocol.codec import decode_object
 from roomlog.protocol.entry import Entry, position_of
 from roomlog.protocol.messages import Application
+from roomlog.protocol.packing import Span
 from roomlog.protocol.rules import UnsupportedProtocol, judge
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.times import micros
@@ -67,7 +70,7 @@ class AgentState:
         cached = read_notes(self.agent.file("receipt"))  # often newer than the saved state
         end = await log.last_position()
         if not await self._resume(log, end):
-            self.state, self.last = await restore(log)
+            self.state, self.last = await restore(log, lazy=True)
             had, old = self.history.had | dict.fromkeys(cached.get("held", ())), self.history
             await self._fold_anew(log, end)
             if had:
@@ -88,7 +91,12 @@ class AgentState:
             self.lose(Event("lease.lapsed", resources=(*gone,)), _UNSEEN)
 
     async def _resume(self, log: Log, end: int) -> bool:
-        notes, _, saved = (read_bytes(self.agent.file("trail")) or b"").partition(b"\n")
+        try:
+            file = open(self.agent.file("trail"), "rb")  # noqa: SIM115
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        whole, notes = Spool(file), file.readline()  # a save replaces the file, and leaves this one
+        saved = Span(whole, len(notes), len(whole) - len(notes))
         try:
             history = msgspec.json.decode(notes, type=AgentHistory)
             position = snapshot.read_header(saved).position
@@ -96,7 +104,7 @@ class AgentState:
                 return False
             self.history = history
             for last in await log.read(position - 1, 1) if end - position < _MOST_REPLAYED else ():
-                self.state, self.last = snapshot.load(saved, last), last
+                self.state, self.last = await pacing.load(saved, last, lazy=True), last
                 self.saved_at = position
                 return True
         except (ValueError, msgspec.DecodeError, Trimmed):
@@ -243,8 +251,9 @@ class AgentState:
 
     def save(self) -> None:
         if self.last is not None:
-            data = msgspec.json.encode(self.history) + b"\n" + snapshot.dump(self.state, self.last)
-            write_bytes(self.agent.file("trail"), data)
+            with replacing(self.agent.file("trail")) as file:
+                file.write(msgspec.json.encode(self.history) + b"\n")
+                snapshot.write_to(file, self.state, self.last)
             self.saved_at = self.position
 
     def write_lease_cache(self) -> None:

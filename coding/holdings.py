@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from roomlog.agents.values import Fields, compose
+from roomlog.agents.composing import Fields, compose
 from roomlog.coding.identity.agent import Agent
 from roomlog.coding.identity.registry import AgentRegistry
 from roomlog.coding.repository import covers

@@ -4,7 +4,6 @@ Hooks use this, so it imports no asyncio.
 """
 
 from collections.abc import Iterable, Iterator
-from hashlib import sha256
 from typing import Any
 
 import msgspec
@@ -38,6 +37,8 @@ async def load(log: Log, refs: Iterable[Ref | None]) -> None:
             del _texts[ref]
     for ref in wanted:
         if _texts.get(ref) is None:
+            from hashlib import sha256  # it loads OpenSSL, which most hooks can do without
+
             text = await log.get_value(ref)
             _texts[ref] = text if text and sha256(text).hexdigest() == ref.sha256 else None
 

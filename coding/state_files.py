@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import IO, Any
 
 FORMAT = 1
 _LOCK_SECONDS = 5
@@ -21,12 +21,18 @@ def read_bytes(path: str) -> bytes | None:
 
 
 def write_bytes(path: str, data: bytes, mode: int = 0o600) -> None:
+    with replacing(path, mode) as file:
+        file.write(data)
+
+
+@contextmanager
+def replacing(path: str, mode: int = 0o600) -> Iterator[IO[bytes]]:
     """A reader sees the old content or the new, never a part."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     draft = f"{path}.{os.getpid()}.new"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-            file.write(data)
+            yield file
         os.replace(draft, path)
     except OSError:
         if os.path.exists(draft):

@@ -1,7 +1,8 @@
 """A room's state: a pure function of its log. Only the rules change it."""
 
 from collections import OrderedDict
-from typing import Any, Final
+from collections.abc import Callable, MutableMapping
+from typing import TYPE_CHECKING, Any, Final
 
 from roomlog.protocol.indexes.idempotency import Keys
 from roomlog.protocol.indexes.links import Links
@@ -23,6 +24,9 @@ from roomlog.protocol.model import (
 from roomlog.protocol.times import micros, parse_time
 from roomlog.protocol.verdicts import Code, Event, Verdict
 
+if TYPE_CHECKING:
+    from roomlog.protocol.finished_tasks import Pages
+
 # Kinds of deadline. Snapshots store the numbers, and their order breaks the last ties (rule J1).
 LEASE_END: Final = 0
 TASK_EXPIRY: Final = 1
@@ -37,6 +41,7 @@ FORGET_MEMBER: Final = 9
 TASK_WAKE: Final = 10
 TASK_TURN: Final = 11
 LIMIT_PERIOD: Final = 12
+OPEN_PAGE: Final = -1  # no rule's, and never stored: see `finished_tasks`
 Deadline = tuple[int, Any]  # a kind, and the request or id that it concerns
 
 
@@ -63,7 +68,7 @@ class RoomState:
         self.clock = 0
         self.last_token = 0
         self.members: dict[str, Member] = {}
-        self.tasks: dict[str, Task] = {}
+        self.tasks: MutableMapping[str, Task] = {}
         self.leases: dict[int, Lease] = {}  # by request, with standing claims and queue places
         self.records: dict[str, Record] = {}
         self.version_floor = 0  # no forgotten record had a higher version
@@ -84,12 +89,16 @@ class RoomState:
         self.held = ResourceIndex()
         self.queue = ResourceIndex()
         self.ready = ReadyTasks()
-        self.task_of_token: dict[int, Task] = {}  # past attempts too
+        self.task_of_token: MutableMapping[int, Task] = {}  # past attempts too
         self.candidates: set[str] = set()
         self.blockers = Links[int, int]()  # from each queue place to one request in its way
         self.waits = Links[str, tuple[str, str]]()  # from each task to what it last waited for
         self.limit_queues: dict[str, PriorityQueue[int]] = {}
         self.size = 0
+
+        # Where finished tasks are kept, which changes no verdict.
+        self.pages: Pages | None = None
+        self.on_finished: Callable[[Task], None] | None = None  # it may move their values out
 
         # About the entry being judged.
         self.entry_id = ""
@@ -132,6 +141,10 @@ class RoomState:
 
     def forget_later(self, kind: int, subject: str) -> None:
         self.forgetting.put((kind, subject), self.clock + self.settings.remember, self.position)
+
+    def open_page(self, number: int) -> None:
+        assert self.pages is not None
+        self.pages.open(number)
 
     def charge(self, thing: Task | Lease | Decision | Barrier) -> None:
         """Count the entry's bytes for as long as `thing` is remembered (rule O5)."""

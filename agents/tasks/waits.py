@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from roomlog.agents._session import fetching
@@ -271,7 +271,7 @@ class Waits(TaskPart):
         return error
 
 
-def _find(known: dict[str, model.Task], name: str) -> model.Task:
+def _find(known: Mapping[str, model.Task], name: str) -> model.Task:
     if name not in known:
         raise NotFound(f"the room knows no task {name}")
     return known[name]

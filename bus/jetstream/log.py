@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Awaitable, Iterator
 from contextlib import contextmanager
 from typing import Self
 
-from roomlog.bus import contract
+from roomlog.bus import contract, pacing
 from roomlog.bus.errors import HistoryChanged, LogBroken, LogUnreachable, OutcomeUnknown, Trimmed
 from roomlog.bus.jetstream.client.connection import (
     API_SECONDS,
@@ -23,6 +23,7 @@ from roomlog.bus.jetstream.stream import RoomStream, origin_header
 from roomlog.bus.jetstream.values import ValueBucket
 from roomlog.bus.stored import StoredLog
 from roomlog.protocol.entry import Entry, message_id
+from roomlog.protocol.packing import Sliceable
 
 _APPEND_SECONDS = 5.0
 _RETRY_SECONDS = 0.1
@@ -322,10 +323,17 @@ class JetStreamLog(StoredLog):
         return self._values
 
     async def load_slot(self, slot: contract.Slot) -> bytes | None:
-        return await SnapshotStream(self.stream, slot).load()
+        found = await SnapshotStream(self.stream, slot).load()
+        return None if found is None else await pacing.whole(found)
 
     async def save_slot(self, slot: contract.Slot, position: int, snapshot: bytes) -> None:
         await SnapshotStream(self.stream, slot).save(position, snapshot)
+
+    async def _load_spooled(self, *, base: bool) -> Sliceable | None:
+        return await SnapshotStream(self.stream, "base" if base else "newest").load()
+
+    async def _save_spooled(self, position: int, snapshot: Sliceable) -> None:
+        await SnapshotStream(self.stream).save(position, snapshot)
 
     async def trim(self, before: int, protocol: int = 1) -> None:
         first, last = await self._check(None)

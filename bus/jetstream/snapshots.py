@@ -20,6 +20,8 @@ from roomlog.bus.errors import LogUnreachable, RoomlogError, StoreFull
 from roomlog.bus.jetstream.client.connection import API_SECONDS, ApiError, decode_reply
 from roomlog.bus.jetstream.client.transport import version_in
 from roomlog.bus.jetstream.stream import RoomStream, Stream, stream_config
+from roomlog.bus.spool import Spool
+from roomlog.protocol.packing import Sliceable
 
 _CHUNK_BYTES = 512 * 1024
 _NO_ENTRY = "none"
@@ -51,7 +53,7 @@ class SnapshotStream(Stream):
     def _subject(self, name: _Name, part: str) -> str:
         return ".".join([self._prefix, *map(str, name), part])
 
-    async def load(self) -> bytes | None:
+    async def load(self) -> Sliceable | None:
         tried = None
         for _ in range(10):
             _, complete = await self._list()
@@ -63,7 +65,7 @@ class SnapshotStream(Stream):
             tried = best  # replaced while it was being read, or else damaged
         raise LogUnreachable(f"the snapshots of room {self._room.room!r} keep changing")
 
-    async def _download(self, name: _Name) -> bytes | None:
+    async def _download(self, name: _Name) -> Sliceable | None:
         found = await self.call("MSG.GET", {"last_by_subj": self._subject(name, "manifest")})
         if found is None:
             return None
@@ -73,15 +75,15 @@ class SnapshotStream(Stream):
             )
         except (msgspec.DecodeError, UnicodeError):
             return None
-        chunks = []
+        whole = Spool()
         for place in manifest.chunks:
             found = await self.call("MSG.GET", {"seq": place})
             if found is None or found["message"]["subject"] != self._subject(name, "chunk"):
                 return None
-            chunks.append(b64decode(found["message"].get("data") or ""))
-        return b"".join(chunks)
+            whole.write(b64decode(found["message"].get("data") or ""))
+        return whole.finish()
 
-    async def save(self, position: int, snapshot: bytes) -> None:
+    async def save(self, position: int, snapshot: Sliceable) -> None:
         info = await self.info()
         if info is None:
             room = await self._room.info()
@@ -104,7 +106,7 @@ class SnapshotStream(Stream):
             await self._upload(name, snapshot)
         await self._prune()
 
-    async def _upload(self, name: _Name, snapshot: bytes) -> None:
+    async def _upload(self, name: _Name, snapshot: Sliceable) -> None:
         size = min(_CHUNK_BYTES, (await self.connection.wire()).max_payload)
         may_be_complete = False
         try:

@@ -82,7 +82,7 @@ async def compact_through(log: Log, path: str | None, target: int) -> Compacted:
         if first and newest:
             if await log.read(first.position - 1, 1) != [first]:
                 raise contract.history_changed(log.room, first)
-            base = CompactionBase(newest, await pacing.dump(state, newest))
+            base = CompactionBase(newest, await pacing.whole(await pacing.dump(state, newest)))
             try:
                 await _save_base(stored, base)
             except StoreFull as error:
@@ -110,7 +110,7 @@ async def _discard(
     if newest is not None:
         if await log.read(newest.position - 1, 1) != [newest]:
             raise contract.history_changed(log.room, newest)
-        base = CompactionBase(newest, await pacing.dump(state, newest))
+        base = CompactionBase(newest, await pacing.whole(await pacing.dump(state, newest)))
         await _save_base(log, base)
     return await _trim(log, base, Compacted(state.position - start, state.position, last))
 

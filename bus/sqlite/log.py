@@ -15,6 +15,7 @@ from roomlog.bus.sqlite.values import SqliteValues
 from roomlog.bus.sqlite.wakeup import WakeupPipe
 from roomlog.bus.stored import StoredLog
 from roomlog.protocol.entry import Entry
+from roomlog.protocol.packing import Sliceable
 
 T = TypeVar("T")
 _Append = tuple[str, bytes, asyncio.Future[int]]
@@ -253,6 +254,12 @@ class SqliteLog(StoredLog):
 
     async def save_slot(self, slot: contract.Slot, position: int, snapshot: bytes) -> None:
         await self._aside(lambda store: store.save_snapshot(position, snapshot, slot))
+
+    async def _load_spooled(self, *, base: bool) -> Sliceable | None:
+        return await self._aside(lambda store: store.load_spooled("base" if base else "newest"))
+
+    async def _save_spooled(self, position: int, snapshot: Sliceable) -> None:
+        await self._aside(lambda store: store.save_snapshot(position, snapshot))
 
     async def trim(self, before: int, protocol: int = 1) -> None:
         await self._aside(lambda store: store.trim(before, protocol))

@@ -1,6 +1,5 @@
 """One room of a SQLite file, synchronously. It imports no asyncio, so a cold hook can afford it."""
 
-import io
 import os
 import sqlite3
 import time
@@ -12,10 +11,12 @@ from zlib import crc32
 from roomlog.bus import contract
 from roomlog.bus.contract import MAX_POSITION, Slot
 from roomlog.bus.errors import LogBroken, RoomlogError, StoreFull, Trimmed
+from roomlog.bus.spool import Spool
 from roomlog.bus.sqlite import wakeup
 from roomlog.bus.sqlite.file import CHECKSUMS_SCHEMA, UPGRADE_MARK, SqliteFile
 from roomlog.bus.sqlite.space import Space, disk_full, free_bytes
 from roomlog.protocol.entry import Entry, message_id
+from roomlog.protocol.packing import Sliceable
 
 ROWS_PER_INSERT = 128
 _CHUNK_BYTES = 1024 * 1024
@@ -300,10 +301,12 @@ class SqliteStore:
             time.sleep(_COURTESY_SECONDS)
 
     def load_snapshot(self, slot: Slot = "newest") -> bytes | None:
+        return None if (found := self.load_spooled(slot)) is None else found[:]
+
+    def load_spooled(self, slot: Slot) -> Sliceable | None:
         self.file.check_in_place()
 
-        def gather() -> bytes | None:
-            """A chunk at a time: joining a list of them would take twice the memory."""
+        def gather() -> Sliceable | None:
             chunks = self.file.query(
                 "SELECT snapshot, number FROM rooms, snapshots, snapshot_chunks"
                 " WHERE name = ? AND slot = ? AND room = rooms.id AND complete"
@@ -311,15 +314,15 @@ class SqliteStore:
                 self.room,
                 slot,
             )
-            whole = io.BytesIO()
+            whole = Spool()
             for chunk in chunks:
                 select = "SELECT data FROM snapshot_chunks WHERE snapshot = ? AND number = ?"
                 whole.write(self.file.query(select, *chunk)[0][0])
-            return whole.getvalue() if chunks else None
+            return whole.finish() if chunks else None
 
         return self.file.read(gather)
 
-    def save_snapshot(self, position: int, snapshot: bytes, slot: Slot = "newest") -> None:
+    def save_snapshot(self, position: int, snapshot: Sliceable, slot: Slot = "newest") -> None:
         try:
             self._save(position, snapshot, slot)
         except StoreFull:
@@ -330,9 +333,8 @@ class SqliteStore:
             self.space.freeing(lambda: self.file.query(drop))
             self._save(position, snapshot, slot)
 
-    def _save(self, position: int, snapshot: bytes, slot: Slot) -> None:
+    def _save(self, position: int, snapshot: Sliceable, slot: Slot) -> None:
         """A chunk a transaction, so that a large snapshot holds up nobody's append for long."""
-        chunks = memoryview(snapshot)
         starts = range(0, len(snapshot) or 1, _CHUNK_BYTES)
         draft: int | None = None
 
@@ -356,7 +358,7 @@ class SqliteStore:
                 saved = draft
             else:  # a snapshot at least as far on has been completed meanwhile
                 return None
-            chunk = chunks[start : start + _CHUNK_BYTES]
+            chunk = snapshot[start : start + _CHUNK_BYTES]
             self.file.query("INSERT INTO snapshot_chunks VALUES (?, ?, ?)", saved, start, chunk)
             if start == starts[-1]:
                 self.file.query(

@@ -10,11 +10,13 @@ from typing import Self, TypeVar
 from roomlog.bus import contract, pacing
 from roomlog.bus.errors import LogBroken, LogUnreachable, NoSuchRoom
 from roomlog.bus.log import Log
+from roomlog.bus.spool import Spool
 from roomlog.bus.websocket import frames as wire
 from roomlog.bus.websocket.channel import Channel
 from roomlog.bus.websocket.options import GatewayOptions, parse_gateway_url
 from roomlog.protocol.entry import Entry, message_id
 from roomlog.protocol.messages import Ref
+from roomlog.protocol.packing import Sliceable
 
 A = TypeVar("A", bound=wire.Answer)
 
@@ -176,20 +178,22 @@ class WebSocketLog(Log):
         return await self._download(base=True)
 
     async def _download(self, *, base: bool) -> bytes | None:
-        chunks: list[bytes] = []
-        start = 0
+        found = await self._load_spooled(base=base)
+        return None if found is None else await pacing.whole(found)
+
+    async def _load_spooled(self, *, base: bool) -> Sliceable | None:
+        whole = Spool()
         async with self._one_snapshot:
             while True:
-                request = partial(wire.LoadSnapshot, base=base, start=start)
+                request = partial(wire.LoadSnapshot, base=base, start=len(whole))
                 answer = await self._look_up(request, wire.Snapshot, _SNAPSHOT_SECONDS)
                 if answer.data is None:
-                    if start:  # the connection is a new one
+                    if len(whole):  # the connection is a new one
                         raise LogUnreachable("lost the gateway while it was sending a snapshot")
                     return None
-                chunks.append(answer.data)
-                start += len(answer.data)
+                whole.write(answer.data)
                 if not answer.more:
-                    return await pacing.join(chunks)
+                    return whole.finish()
 
     def _turn_for(self, ref: Ref) -> AbstractAsyncContextManager[None]:
         return self._long_value if ref.size > wire.VALUE_CHUNK_BYTES else nullcontext()

@@ -2,7 +2,7 @@
 
 import os
 
-from roomlog.agents.values import compose
+from roomlog.agents.composing import compose
 from roomlog.bus.errors import NoSuchRoom
 from roomlog.coding import edited_files, formatting, holdings
 from roomlog.coding.hooks import Options, given_name

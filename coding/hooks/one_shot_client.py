@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TypeVar
 
-from roomlog.agents.values import Fields, compose
+from roomlog.agents.composing import Fields, compose
 from roomlog.bus.log import Log
 from roomlog.bus.opening import opening
 from roomlog.bus.urls import scheme_of, sqlite_path
@@ -18,6 +18,7 @@ from roomlog.protocol.codec import decode, encode
 from roomlog.protocol.entry import Entry
 from roomlog.protocol.messages import Ref, RoomTick
 from roomlog.protocol.names import check_room_name
+from roomlog.protocol.packing import Sliceable
 from roomlog.protocol.verdicts import Judged, Verdict
 
 T = TypeVar("T")
@@ -121,16 +122,13 @@ class _BlockingLog(Log):
     def follow(self, last_seen: Entry | None) -> AsyncGenerator[list[Entry], None]:
         raise TypeError("a hook never waits for entries")
 
-    async def load_snapshot(self) -> bytes | None:
-        return self._store.load_snapshot()
+    async def _load_spooled(self, *, base: bool) -> Sliceable | None:
+        return self._store.load_spooled("base" if base else "newest")
 
     async def get_value(self, ref: Ref) -> bytes | None:
         from roomlog.bus.sqlite import value_table
 
         return value_table.get(self._store, ref)
-
-    async def load_base(self) -> bytes | None:
-        return self._store.load_snapshot("base")
 
     async def close(self) -> None:
         self._store.close()

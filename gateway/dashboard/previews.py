@@ -6,7 +6,7 @@ import msgspec
 
 from roomlog.gateway.dashboard.lists import Json
 from roomlog.protocol.messages import Ref
-from roomlog.protocol.packing import Packed, unpack
+from roomlog.protocol.packing import Packed, in_memory, unpack
 from roomlog.protocol.state import RoomState
 
 PREVIEW = 2000
@@ -22,6 +22,7 @@ def cut(text: str, limit: int) -> str:
 def brief(value: Packed, ref: Ref | None = None, limit: int = 200) -> str:
     if ref is not None:
         return f"({ref.size:,} bytes)"
+    value = in_memory(value)
     if value is None or isinstance(value, str):
         return cut(value or "", limit)
     return cut(msgspec.json.encode(value).decode(), limit)
@@ -29,6 +30,11 @@ def brief(value: Packed, ref: Ref | None = None, limit: int = 200) -> str:
 
 def value_at(state: RoomState, place: Place) -> tuple[Packed, Ref | None]:
     """Raises `LookupError` or `ValueError` if the room has no such value."""
+    value, ref = _packed_at(state, place)
+    return in_memory(value), ref
+
+
+def _packed_at(state: RoomState, place: Place) -> tuple[Packed, Ref | None]:
     kind, key, part = place
     match kind:
         case "record":

@@ -64,7 +64,7 @@ class ReplayCache(Listener):
         self._size = len(whole)
         if len(whole) > _MOST_COMPRESSED:
             return  # the log's own snapshots serve
-        data = await asyncio.to_thread(zlib.compress, whole, 1)
+        data = await asyncio.to_thread(zlib.compress, await pacing.whole(whole), 1)
         self._checkpoints[position] = (entry, data)
         self._bytes += len(data) + len(entry.body)
         while self._bytes > CHECKPOINT_BYTES and len(self._checkpoints) > 1:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import msgspec
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from roomlog.bus import contract
+from roomlog.bus import contract, pacing
 from roomlog.bus.errors import HistoryChanged, RoomlogError
 from roomlog.bus.websocket import frames as wire
 from roomlog.gateway.http.problems import Problem, problem_of
@@ -20,6 +20,7 @@ from roomlog.gateway.ws import connection
 from roomlog.gateway.ws.connection import FRAME_BYTES, Socket
 from roomlog.gateway.ws.value_transfer import ValueTransfer
 from roomlog.protocol.entry import Entry
+from roomlog.protocol.packing import Sliceable
 
 _WAIT_SECONDS = 3600.0
 
@@ -102,7 +103,7 @@ class _Requests:
         self._socket = socket
         self._space = asyncio.Semaphore(wire.MAX_IN_FLIGHT)
         self._one_large_answer = asyncio.Lock()
-        self._snapshot: bytes | None = None  # until its last chunk has gone
+        self._snapshot: Sliceable | None = None  # until its last chunk has gone
 
     async def serve(self) -> None:
         while True:
@@ -147,9 +148,11 @@ class _Requests:
         log, start = self._room.log, request.start
         data, self._snapshot = self._snapshot, None
         if not start:
-            data = await (log.load_base() if request.base else log.load_snapshot())
-        if data is None or start is None:  # an older client takes it only whole
-            return wire.Snapshot(request.ref, data)
+            data = await log._load_spooled(base=request.base)
+        if data is None:
+            return wire.Snapshot(request.ref, None)
+        if start is None:  # an older client takes it only whole
+            return wire.Snapshot(request.ref, await pacing.whole(data))
         end = start + wire.SNAPSHOT_CHUNK_BYTES
         if end < len(data):
             self._snapshot = data

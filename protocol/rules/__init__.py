@@ -200,6 +200,7 @@ _ON_DEADLINE: dict[int, Callable[[RoomState, Any], None]] = {
     state.LIMIT_PERIOD: limits.serve_later,
     state.DECISION_END: decisions.reach_deadline,
     state.BARRIER_END: barriers.reach_deadline,
+    state.OPEN_PAGE: RoomState.open_page,
     state.FORGET_TASK: tasks.forget,
     state.FORGET_DECISION: decisions.forget,
     state.FORGET_BARRIER: barriers.forget,

@@ -68,6 +68,8 @@ def enter(room: RoomState, task: Task, state: TaskState) -> None:
         if task.wait is not None:
             task.wait = None
             room.waits.point(task.id, ())
+        if room.on_finished is not None:
+            room.on_finished(task)
 
 
 def starting_state(room: RoomState, task: Task) -> TaskState:

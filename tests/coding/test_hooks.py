@@ -151,6 +151,7 @@ def test_a_hook_imports_only_what_it_needs(repo, monkeypatch):
     first, repeated = imported(), imported()
     assert "msgspec" in first and "msgspec" not in repeated
     assert not first & {"asyncio", "logging", "pydantic", "mcp", "starlette", "subprocess"}
+    assert not first & {"hashlib", "shutil", "tempfile", "roomlog.agents.values"}
 
 
 def test_hooks_that_race_have_one_winner_and_no_agent_blocks_itself(repo):

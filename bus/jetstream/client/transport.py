@@ -153,8 +153,9 @@ class NatsTransport(asyncio.BufferedProtocol):
             ahead, stored_at = self._last_stored
             if stores and ahead < number and stored_at + seconds > self._loop.time() + 0.01:
                 timers.append(self._loop.call_at(stored_at + seconds, time_out))
-            elif not answer.done():
-                answer.set_exception(self._no_answer(f"it was silent for {seconds:g} s"))
+            # Not `answer`: this closure is in a cycle, which would keep a large reply in memory.
+            elif not (waiting := self._requests[reply][1]).done():
+                waiting.set_exception(self._no_answer(f"it was silent for {seconds:g} s"))
 
         stores = not subject.startswith(b"$")
         timers = [self._loop.call_later(seconds, time_out)]
