@@ -24,16 +24,21 @@ from roomlog.protocol.verdicts import Judged
 CUT_SHORT = b"This export failed here."
 
 
+class _BaseBody(msgspec.Struct):
+    raw: str
+    snapshot: str
+
+
 def base_line(base: CompactionBase) -> bytes:
     """The body goes as `raw`, since the snapshot names its entry by the exact bytes."""
     entry = base.entry
+    texts = (b2a_base64(data, newline=False).decode() for data in (entry.body, base.snapshot))
     return msgspec.json.encode(
         {
             "id": entry.id,
             UPGRADED_BY if entry.upgrade else "from": entry.sender,
             "ts": format_time(entry.ts),
-            "raw": b2a_base64(entry.body, newline=False).decode(),
-            "snapshot": b2a_base64(base.snapshot, newline=False).decode(),
+            **msgspec.structs.asdict(_BaseBody(*texts)),
         }
     )
 

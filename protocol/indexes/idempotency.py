@@ -27,10 +27,7 @@ class KeyUse(Struct, array_like=True, gc=False):
         return kept if isinstance(kept, Verdict) else json.decode(kept, type=Verdict)
 
     def stored(self) -> object:
-        """As a snapshot has it: without the events, which no duplicate repeats."""
-        if isinstance(self.verdict, Verdict) and self.verdict.events:
-            self.verdict = replace(self.verdict, events=())  # once, for all later snapshots
-        # Protocol 1's snapshots have no weights.
+        """As a snapshot has it. Protocol 1's have no weights."""
         return self if self.weight else (self.sender, self.key, self.until, self.body, self.verdict)
 
     def same_body(self, body: bytes, *, ignore_meta: bool) -> bool:
@@ -58,6 +55,8 @@ class Keys:
         if verdict.steps or verdict.late_results or type(verdict.payload) in (dict, list):
             packed: Packed = Raw(json.encode(verdict))
             use.verdict = packed
+        else:  # the original is about to get its entry's events, which no duplicate repeats
+            use.verdict = replace(verdict)
         self.uses[use.sender, use.key] = use
         if use.weight:
             self.weights[use.sender] = self.weights.get(use.sender, 0) + use.weight

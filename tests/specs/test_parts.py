@@ -85,6 +85,13 @@ def test_small_messages_cannot_make_a_reader_keep_a_large_payload_without_end():
     assert room.post("another", "task.claim", idempotency_key="more").ok
 
 
+def test_a_key_keeps_none_of_its_entrys_events():
+    room = Transcript(2)
+    room.post("p", "task.announce", task_id="t")
+    assert room.post("p", "task.cancel", task_id="t", idempotency_key="k").events
+    assert room.room.keys.uses["p", "k"].answer().events == ()
+
+
 def test_an_error_is_cut_short_only_in_a_room_with_no_space():
     room = Transcript(2, max_bytes=1000)
     for name in "tu":
