@@ -10,6 +10,7 @@ import msgspec
 from roomlog.gateway.credentials import ROLES
 from roomlog.gateway.http import query, resources
 from roomlog.gateway.http.problems import STATUS
+from roomlog.gateway.http.whole_state import TABLES
 from roomlog.protocol import listing, views
 from roomlog.protocol.messages import PROTOCOL
 from roomlog.protocol.names import AGENT_PATTERN, ROOM_PATTERN
@@ -177,6 +178,7 @@ def _paths() -> Schema:
             "State",
             _in_query("at", ID, "The state as this message left it."),
             _in_query("after", ID, "With `wait`: answer once the log has gone past this message."),
+            _in_query("omit", list_of(one_of(*TABLES)), "Leave these tables empty."),
             _WAIT,
             _VALUES,
         ),

@@ -17,7 +17,7 @@ from roomlog.gateway.http.problems import Problem, history_changed
 from roomlog.gateway.http.query import Query, bearer_token, message_position
 from roomlog.gateway.http.resources import KINDS, LEASE, TASK, Kind
 from roomlog.gateway.http.responses import json_pieces_response, json_response, json_text_response
-from roomlog.gateway.http.whole_state import WholeState
+from roomlog.gateway.http.whole_state import TABLES, WholeState
 from roomlog.gateway.limits.clients import Client
 from roomlog.gateway.posting import Post, Poster, check_may_write, check_size
 from roomlog.gateway.rooms.cursor import Cursor
@@ -173,8 +173,9 @@ async def _get_rooms(service: Service, client: Client, request: Request) -> Resp
 
 
 async def _get_state(service: Service, client: Client, request: Request) -> Response:
-    query = Query(request, "at", "after", "wait", "values")
+    query = Query(request, "at", "after", "wait", "values", "omit")
     at, after = query.position("at"), query.position("after")
+    omitted = query.states("omit", TABLES)
     if at is not None and after is not None:
         raise Problem("bad_request", "give `at` for a past state or `after` to wait, not both")
     async with reading(service, client, request, query.wait()) as (room, time_left):
@@ -184,7 +185,7 @@ async def _get_state(service: Service, client: Client, request: Request) -> Resp
                 await room.feed.wait(EVERYTHING, client.credential.agent, time_left())
         elif at > room.position:
             raise Problem("not_found", f"the room's last message is {message_id(room.position)}")
-        whole, reader = WholeState(), room.reader
+        whole, reader = WholeState(omitted), room.reader
         async with reader.paused:
             if live := at in (None, room.position):
                 await whole.read(reader.state, reader.now() if at is None else None)

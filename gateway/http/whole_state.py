@@ -1,6 +1,6 @@
 """`/state`, written in pieces, since a large room's takes seconds."""
 
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Set
 from copy import copy
 from functools import partial
 from typing import Any
@@ -19,13 +19,15 @@ _MANY: dict[str, Callable[[RoomState, int, str], object]] = {
     "decisions": lambda room, now, key: views.decision_view(room, room.decisions[key], now),
     "barriers": lambda room, now, key: views.barrier_view(room, room.barriers[key], now),
 }
+TABLES = tuple(_MANY)
 _SIGN_OF_A_REF = b'_ref":{'
 
 
 class WholeState:
     """The JSON of `views.room_view`. Only `read` needs the state to stand still."""
 
-    def __init__(self) -> None:
+    def __init__(self, omitted: Set[str] = frozenset()) -> None:
+        self._omitted = omitted  # of `TABLES`: they are left empty
         self._fields: dict[str, Any] = {}
         self._with_refs: list[tuple[str, str, object]] = []
 
@@ -36,7 +38,7 @@ class WholeState:
         self._fields = asdict(views.room_view(rest, now))
         for name, view_of in _MANY.items():
             show = partial(view_of, room, now)
-            for key in getattr(room, name):
+            for key in () if name in self._omitted else getattr(room, name):
                 text = msgspec.json.encode(view := show(key))
                 self._fields[name][key] = msgspec.Raw(text)
                 if _SIGN_OF_A_REF in text:

@@ -18,6 +18,14 @@ def ids(page):
     return [message["id"] for message in page["messages"]]
 
 
+async def test_the_state_can_leave_its_large_tables_empty(a):
+    await a.say("task.announce", task_id="t")
+    await a.say("record.put", key="k", version=0, value=1)
+    whole = await a.read("state", at="msg_3")
+    assert whole["tasks"] and whole["records"]
+    assert await a.read("state", at="msg_3", omit="tasks,barriers") == whole | {"tasks": {}}
+
+
 async def test_a_thin_client_takes_over_a_task_with_no_join_and_no_rules(a, b):
     await a.say("task.announce", task_id="t/1", payload={"n": 1}, ack="auto")
     first = await a.say("task.claim", task_id="t/1")
@@ -236,6 +244,7 @@ async def test_bad_queries_are_named(a):
         ("tasks/t", {"until": "done"}, "completed"),
         ("leases/7", {}, "msg_2a"),
         ("leases", {"resource": "../x"}, "root"),
+        ("state", {"omit": "members"}, "some of tasks, records, decisions, barriers"),
         ("state", {"at": "msg_1", "after": "msg_1"}, "not both"),
     ]:
         response = await a.get(path, **query)
