@@ -5,6 +5,7 @@ CORE := .venv/.core-installed
 PARTS := protocol bus agents simulator conformance coding gateway cli
 LINKS := .cache/types
 NODE_TOOLS := tools/javascript
+CLIENT := clients/typescript
 
 .PHONY: demo test test-all test-editors test-old-nats lint types javascript layers docs coverage schema bench venv nats-server
 
@@ -15,7 +16,7 @@ test: $(VENV) nats-server
 	$(BIN)/pytest -n 4 --dist worksteal -m "not heavy"
 
 # The tests that `make test` leaves out.
-test-all: $(VENV) nats-server
+test-all: $(VENV) nats-server $(CLIENT)/dist/index.js
 	sh tools/install_heavy.sh
 	@$(PYTHON) tools/unpack_debian.py promtool --packages prometheus
 	@$(PYTHON) tools/unpack_debian.py nginx
@@ -47,11 +48,17 @@ types: $(VENV)
 	cd $(LINKS) && $(CURDIR)/$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml \
 		--cache-dir $(CURDIR)/.mypy_cache -p roomlog
 
-# The dashboard's linter, formatter and type checker. They need Node 20 with npm.
-javascript: $(NODE_TOOLS)/node_modules/.package-lock.json
+# Lints and type-checks the dashboard and the TypeScript client. It needs Node 20 with npm.
+javascript: $(NODE_TOOLS)/node_modules/.package-lock.json $(CLIENT)/dist/index.js
 	$(NODE_TOOLS)/node_modules/.bin/biome ci --error-on-warnings --config-path $(NODE_TOOLS) \
-		gateway/dashboard/static/*.js
+		gateway/dashboard/static/*.js $(CLIENT)/src tests/clients/programs examples/any_language/*.mjs
 	$(NODE_TOOLS)/node_modules/.bin/tsc -p $(NODE_TOOLS)
+
+$(CLIENT)/dist/index.js: $(wildcard $(CLIENT)/src/*.ts) $(CLIENT)/tsconfig.json \
+		$(NODE_TOOLS)/node_modules/.package-lock.json
+	rm -rf $(@D)
+	$(NODE_TOOLS)/node_modules/.bin/tsc -p $(CLIENT)
+	cp LICENSE $(@D)
 
 $(NODE_TOOLS)/node_modules/.package-lock.json: $(NODE_TOOLS)/package-lock.json
 	@command -v npm >/dev/null || sh tools/install_heavy.sh

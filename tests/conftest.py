@@ -2,7 +2,9 @@
 
 import os
 import signal
+import subprocess
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -93,3 +95,15 @@ def room_name():
 def released():
     """The released commit, installed: see support/released.py."""
     return install()
+
+
+@pytest.fixture(scope="session")
+def node_project(tmp_path_factory):
+    """A folder outside the checkout, with the TypeScript client installed from `npm pack`."""
+    folder = tmp_path_factory.mktemp("node")
+    (folder / "package.json").write_text('{"type": "module"}')
+    client = Path(__file__).parents[1] / "clients" / "typescript"
+    npm = ["npm", "--offline", "--no-audit", "--no-fund", "--no-update-notifier", "--silent"]
+    subprocess.run([*npm, "pack", client], cwd=folder, check=True)
+    subprocess.run([*npm, "install", *folder.glob("roomlog-*.tgz")], cwd=folder, check=True)
+    return folder

@@ -13,8 +13,6 @@ has ip || missing="$missing iproute2"
 has tmux || missing="$missing tmux"
 has npm || missing="$missing npm"
 has node || missing="$missing nodejs"
-node --experimental-websocket -e WebSocket 2>/dev/null || node -e 'require("ws")' 2>/dev/null ||
-    missing="$missing node-ws"
 [ -n "$missing" ] || exit 0
 
 if ! has apt-get; then

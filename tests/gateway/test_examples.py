@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -19,18 +20,11 @@ from support.gateway import gateway_process, issue
 FOLDER = Path(__file__).parents[2] / "examples" / "any_language"
 COMMANDS = {
     "bash-1": ["bash", FOLDER / "worker.sh"],
-    "node-1": ["node", FOLDER / "agent.mjs"],
+    "node-1": ["node", "agent.mjs"],
     "lead": [sys.executable, FOLDER / "team.py"],
 }
 
 pytestmark = pytest.mark.heavy
-
-
-def node_options():
-    """Node 20 hides its WebSocket behind an option, which Node 18 refuses: that one uses `ws`."""
-    option = "--experimental-websocket"
-    refused = subprocess.run(["node", option, "-e", ""], capture_output=True).returncode
-    return "" if refused else f"--no-warnings {option}"
 
 
 async def completions(log, count):
@@ -42,8 +36,9 @@ async def completions(log, count):
 
 @pytest.mark.parametrize("kill_a_gateway", [False, True])
 async def test_three_languages_share_tasks_a_barrier_and_a_vote(
-    nats_url, room_name, kill_a_gateway
+    nats_url, room_name, node_project, kill_a_gateway
 ):
+    shutil.copy(FOLDER / "agent.mjs", node_project)
     with ExitStack() as stack:
         gateways = [
             stack.enter_context(gateway_process(nats_url)) for _ in range(1 + kill_a_gateway)
@@ -55,10 +50,11 @@ async def test_three_languages_share_tasks_a_barrier_and_a_vote(
                 "ROOMLOG_ROOM": room_name,
                 "ROOMLOG_GATEWAY": ",".join(gateway.url for gateway in gateways),
                 "ROOMLOG_TOKEN": await issue(nats_url, agent, rooms=[room_name]),
-                "NODE_OPTIONS": node_options(),
                 "no_proxy": "127.0.0.1",
             }
-            process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)
+            process = subprocess.Popen(
+                command, cwd=node_project, env=env, stdout=subprocess.PIPE, text=True
+            )
             processes[agent] = stack.enter_context(process)
             stack.callback(process.kill)
         async with await open_log(nats_url, room_name) as log, asyncio.timeout(150):

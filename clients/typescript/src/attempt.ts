@@ -1,0 +1,263 @@
+// One attempt at a task: its handler, then the end of its steps, then one last message (A9).
+
+import { createHash } from "node:crypto";
+import {
+  abortable,
+  after,
+  atMost,
+  context,
+  ignore,
+  Pending,
+  Scope,
+  type Signal,
+  scoped,
+} from "./async.js";
+import {
+  GatewayError,
+  GiveUp,
+  Park,
+  Refused,
+  RetryLater,
+  Suspended,
+  TimeoutError,
+} from "./errors.js";
+import type { Holding } from "./holding.js";
+import { CLOSE_SECONDS, type Session } from "./session.js";
+import type { Fields, Grant, Step } from "./wire.js";
+
+const QUIET_SECONDS = 0.25; // a handler that only waits for this long is suspended
+
+/** What would end one wait. `tasks` must all finish, and the first of them has not. */
+export interface Want {
+  until?: number;
+  tasks?: string[];
+  signals?: string[];
+  decisions?: string[];
+  barriers?: string[];
+}
+
+export const sha256 = (text: string) => createHash("sha256").update(text).digest("hex");
+
+/** `text`, or its start and its hash if it is too long for an id or a step's name. */
+export function fitLabel(text: string): string {
+  const points = [...text];
+  return points.length <= 256 ? text : `${points.slice(0, 191).join("")}~${sha256(text)}`;
+}
+
+/** `text` as valid UTF-8, cut to the length that a message allows. */
+export const fitText = (text: string) => Buffer.from(text.slice(0, 4096)).toString();
+
+export function describe(error: unknown): string {
+  try {
+    return fitText(String(error));
+  } catch {
+    return "an error that cannot be written as text";
+  }
+}
+
+/** `error`, the errors that it groups, and those that caused it. */
+export function chainOf(error: unknown): Set<unknown> {
+  const found = new Set([error]);
+  for (const each of found) {
+    if (each instanceof Error && each.cause) found.add(each.cause);
+    if (each instanceof AggregateError) for (const inner of each.errors) found.add(inner);
+  }
+  return found;
+}
+
+/** Whether the same message could never be sent, however often it was tried. */
+export const unsendable = (error: unknown) =>
+  error instanceof TypeError ||
+  (error instanceof GatewayError &&
+    ["malformed", "too_large", "unknown_type"].includes(error.code));
+
+export class Attempt {
+  readonly session: Session;
+  readonly id: string;
+  /** Aborts when the handler must stop: by a loss, a suspension, the time limit or its worker. */
+  readonly signal: AbortSignal;
+  /** As the room has them. Only the holder writes steps, so the grant and its own log are all. */
+  readonly steps: Map<string, Step>;
+  readonly running = new Pending();
+  readonly leases = new Set<Holding>();
+  /** Called with the handler's error, to mend the log before the attempt fails. */
+  readonly onFailure: ((error: unknown) => Promise<void>)[] = [];
+  readonly #scope: Scope;
+  readonly #wants = new Set<Want>();
+  #last?: Fields; // set by a suspension or the time limit
+  #closed = false;
+  #busy = 0;
+  #stopTimer = ignore;
+
+  constructor(
+    readonly holding: Holding,
+    readonly grant: Grant,
+    private readonly stop: AbortSignal,
+  ) {
+    this.session = holding.session;
+    this.id = grant.task_id;
+    this.steps = new Map(Object.entries(grant.steps ?? {}));
+    this.#scope = new Scope(holding.signal);
+    this.#scope.on(stop, () => this.#scope.abort(new Suspended("its worker is stopping")));
+    this.signal = this.#scope.signal;
+  }
+
+  check(): void {
+    if (!this.signal.aborted) this.holding.check();
+    this.signal.throwIfAborted();
+  }
+
+  /** Throws unless a step, a spawn or a wait may start. */
+  checkOpen(): void {
+    this.check();
+    if (this.#closed) throw new Suspended(`the handler of task ${this.id} has ended`);
+  }
+
+  key(step: string): string {
+    const room = this.session.state.room_id ?? this.session.room;
+    return sha256(JSON.stringify([room, this.id, step])).slice(0, 32);
+  }
+
+  send(fields: Fields) {
+    return this.holding.send(fields, true).catch((error) => {
+      const full = error instanceof Refused && error.code === "limit_exceeded";
+      const most = full && this.steps.size >= 10_000;
+      throw most ? new GiveUp(`task ${this.id} has too many steps: spawn children`) : error;
+    });
+  }
+
+  async log(step: string, status: Step["status"], result?: unknown): Promise<void> {
+    const fields = { type: "task.step", task_id: this.id, step, status, result };
+    if (status === "succeeded") {
+      // A result is sent even after the lease has gone: the room keeps it for the next holder.
+      const sent = this.session.persist({ ...fields, token: this.holding.token });
+      const verdict = await this.busy(abortable(sent, this.holding.signal));
+      if (verdict.code !== "already_succeeded") this.holding.accept(verdict);
+    } else {
+      await this.send(fields);
+    }
+    this.steps.set(step, { status, by: this.session.agent, result });
+  }
+
+  /** The task is not suspended while `work` is under way. */
+  busy<T>(work: Promise<T>): Promise<T> {
+    this.#count(1);
+    return work.finally(() => this.#count(-1));
+  }
+
+  /** Waits for `over`, unless the task is suspended first. Then `want` wakes it. */
+  wait<T>(want: Want, signal: Signal, over: (signal: AbortSignal) => Promise<T>): Promise<T> {
+    return scoped([this.signal, signal], async (scope) => {
+      this.#wants.add(want);
+      this.#count(0);
+      try {
+        const result = await context.run({}, over, scope.signal);
+        this.checkOpen();
+        return result;
+      } finally {
+        this.#wants.delete(want);
+        this.#count(0);
+      }
+    });
+  }
+
+  #count(change: number): void {
+    this.#busy += change;
+    this.#stopTimer();
+    if (this.#wants.size && !this.#busy && !this.#closed) {
+      this.#stopTimer = after(QUIET_SECONDS, () => this.#suspend());
+    }
+  }
+
+  /** One message covers every wait. It may wake the task too early, but never too late. */
+  #suspend(): void {
+    const wants = [...this.#wants];
+    const sets = wants.flatMap((want) => (want.tasks ? [want.tasks] : []));
+    const until = Math.min(...wants.map((want) => want.until ?? Infinity));
+    const wait: Fields = { type: "task.wait" };
+    if (until < Infinity) wait.until = new Date(until).toISOString();
+    if (sets.length === 1) wait.tasks = sets[0]?.slice(0, 1000);
+    if (sets.length > 1) Object.assign(wait, { tasks: sets.map(([first]) => first), quorum: 1 });
+    for (const kind of ["signals", "decisions", "barriers"] as const) {
+      if (wants.some((want) => want[kind])) wait[kind] = wants.flatMap((want) => want[kind] ?? []);
+    }
+    this.#interrupt(new Suspended(`task ${this.id} waits, and gives up its worker`), wait);
+  }
+
+  #interrupt(reason: Error, last: Fields): void {
+    if (!this.signal.aborted) this.#last = last;
+    this.#scope.abort(reason);
+  }
+
+  /** Runs the handler and reports. If it reports nothing, the caller's release hands it back. */
+  async run(handler: () => unknown, timeLimitSeconds: number): Promise<void> {
+    this.#scope.after(timeLimitSeconds, () => {
+      const error = `it ran past its time limit of ${timeLimitSeconds} s`;
+      this.#interrupt(new TimeoutError(error), { type: "task.fail", error });
+    });
+    const handled = context.run({ attempt: this }, () => this.#handle(handler));
+    const outcome = await abortable(handled, this.signal).catch(ignore);
+    this.#scope.abort(new Suspended(`the handler of task ${this.id} has ended`));
+    this.#scope.close();
+    // Code cannot be stopped from outside, so what ignores its signal is waited for only so long.
+    const unwound = atMost(this.holding.length, handled, this.stop);
+    await atMost(Infinity, unwound, this.session.signal);
+    await atMost(this.stop.aborted || this.session.signal.aborted ? CLOSE_SECONDS / 2 : 0, handled);
+    await Promise.all([...this.leases].map((lease) => lease.release()));
+    const last = outcome ?? (this.holding.signal.aborted ? undefined : this.#last);
+    if (!last) return;
+    const reported = this.#report(last);
+    await atMost(Infinity, reported, this.holding.signal);
+    await atMost(CLOSE_SECONDS, reported);
+  }
+
+  /** The last message that the handler's end calls for, once its steps have ended too. */
+  async #handle(handler: () => unknown): Promise<Fields | undefined> {
+    let thrown: { error: unknown } | undefined;
+    let result: unknown;
+    try {
+      result = await handler();
+    } catch (error) {
+      thrown = { error };
+    }
+    this.#closed = true;
+    this.#stopTimer();
+    await this.running.settled();
+    // What a handler returns or throws once it is told to stop is how it gave up.
+    if (this.signal.aborted) return undefined;
+    if (!thrown) return { type: "task.complete", result };
+    let { error } = thrown;
+    try {
+      this.check();
+      if (error instanceof RetryLater && (await this.session.protocol()) > 1) {
+        return { type: "task.wait", seconds: error.seconds };
+      }
+      for (const mend of this.onFailure) await mend(error);
+    } catch (other) {
+      if (this.signal.aborted) return undefined;
+      if (other instanceof Park) error = other;
+    }
+    const fail = { type: "task.fail", error: describe(error) };
+    if (error instanceof Park) return { ...fail, error: fitText(error.message), park: true };
+    if (error instanceof GiveUp) return { ...fail, error: fitText(error.message), retry: false };
+    if (error instanceof RetryLater) {
+      return { ...fail, error: "RetryLater needs protocol 2: run `roomlog upgrade`", retry: false };
+    }
+    console.warn(`roomlog: task ${JSON.stringify(this.id)} failed:`, error);
+    return fail;
+  }
+
+  async #report(last: Fields): Promise<void> {
+    let failure: Fields;
+    try {
+      const verdict = await this.holding.report({ ...last, task_id: this.id });
+      if (verdict.ok || verdict.code === "stale_token") return;
+      failure = { error: fitText(verdict.detail ?? verdict.code) };
+    } catch (error) {
+      if (!unsendable(error)) return;
+      // Another attempt would repeat the work, and end the same way.
+      failure = { error: fitText(`its ${last.type} cannot be sent: ${error}`), retry: false };
+    }
+    await this.holding.report({ type: "task.fail", task_id: this.id, ...failure });
+  }
+}

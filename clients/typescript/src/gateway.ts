@@ -1,0 +1,233 @@
+// HTTP to one room: fail-over, resends under one key (A5) and reading on from an id (A6).
+
+import { randomUUID } from "node:crypto";
+import { context, now, Scope, type Signal, scoped, sleep } from "./async.js";
+import {
+  GatewayError,
+  HistoryChanged,
+  LogUnreachable,
+  NotFound,
+  OutcomeUnknown,
+} from "./errors.js";
+import { parse, stringify } from "./json.js";
+import type { Entry, Fields, Page, State, Verdict } from "./wire.js";
+
+const ANSWER_SECONDS = 3; // then the next gateway is asked, and given twice as long
+const BODY_SECONDS = 120;
+const POLL_SECONDS = 10;
+const LIFE_SECONDS = 45; // how long a copy that is held up on the way can still take effect
+const KEY_SECONDS = LIFE_SECONDS + 55; // the room keeps a key for 60 s past that (J3)
+const HARMLESS_TWICE = /^(lease\.renew|member\.)/;
+
+export interface Call {
+  signal?: Signal;
+  /** Ride out any outage, instead of throwing after the join's `timeoutSeconds`. */
+  forever?: boolean;
+}
+export type Query = Record<string, string | number | null | undefined>;
+
+const position = (id: string) => Number.parseInt(id.slice(4), 16);
+
+export function pathOf(kind: string, id: string): string {
+  if (typeof id !== "string" || /^\.{0,2}$/.test(id)) {
+    throw new RangeError(`${JSON.stringify(id)} cannot be part of a URL: choose another name`);
+  }
+  return `${kind}/${encodeURIComponent(id)}`;
+}
+
+export class Gateway {
+  /** Aborted once nothing more may be sent, with the reason. */
+  readonly life = new Scope();
+  lastId = "msg_0";
+  lastPostAt = 0;
+  #current = 0;
+  #moved = new Scope(); // ends the long polls at a gateway that has been given up
+  #clockOffset = -Infinity;
+
+  constructor(
+    private readonly urls: string[],
+    private readonly token: string,
+    private readonly room: string,
+    private readonly timeoutSeconds: number,
+  ) {}
+
+  /** The log's clock in milliseconds, never ahead of it: this machine's may be wrong. */
+  time(): number {
+    return now() * 1000 + this.#clockOffset;
+  }
+
+  timeIn(seconds: number): string {
+    return new Date(this.time() + seconds * 1000).toISOString();
+  }
+
+  async agent(): Promise<string> {
+    return (await this.#request<{ agent: string }>("", {})).agent;
+  }
+
+  get<T>(path: string, query: Query = {}, call: Call = {}): Promise<T> {
+    const given = Object.entries(query).filter(([, value]) => value != null);
+    const search = new URLSearchParams(given.map(([k, v]): [string, string] => [k, String(v)]));
+    return this.#request(`/${this.room}/${path}?${search}`, call, Number(query.wait ?? 0));
+  }
+
+  /** The state, without the tables that can be large. */
+  async state(call: Call = {}, omit = "tasks,records,barriers,decisions"): Promise<State> {
+    const state = await this.get<State>("state", { omit }, call);
+    // Just after a post the last stamp is fresh, so it may also set the clock back.
+    if (now() - this.lastPostAt < 1) this.#clockOffset = -Infinity;
+    this.#saw(state.last_id, state.ts);
+    return state;
+  }
+
+  /** Waits until the task, lease, decision or barrier at `path` is in one of `states`. */
+  async until<T extends { state: string }>(path: string, states: string[], signal: Signal) {
+    for (let wait = 0; ; wait = POLL_SECONDS) {
+      const query = { wait, until: states.join() };
+      const found = await this.get<T>(path, query, { signal, forever: true }).catch((error) => {
+        // A barrier may be waited for before it is opened.
+        if (!(error instanceof NotFound && path.startsWith("barriers/"))) throw error;
+      });
+      if (found && states.includes(found.state)) return found;
+    }
+  }
+
+  /** The pages after `query.after`, with no gap and no repeat, for ever. */
+  async *pages(path: string, query: Query, signal: Signal): AsyncGenerator<Page> {
+    // The first page comes at once, for its fingerprint.
+    for (let place: Query = {}; ; ) {
+      const asked = { ...query, ...place, limit: 1000 };
+      const page = await this.get<Page>(path, asked, { signal, forever: true });
+      this.#saw(page.next, page.messages.at(-1)?.ts);
+      place = { after: page.next, fingerprint: page.fingerprint, wait: POLL_SECONDS };
+      yield page;
+    }
+  }
+
+  /** For a reader that only wants news: if a compaction overtakes it, it goes on from the end. */
+  async watch(query: Query, signal: Signal, hear: (entry?: Entry) => void): Promise<void> {
+    for (let after = query.after; ; after = (await this.state({ signal, forever: true })).last_id) {
+      try {
+        for await (const page of this.pages(
+          "messages",
+          { ...query, after, values: "refs" },
+          signal,
+        )) {
+          for (const entry of page.messages) hear(entry);
+        }
+      } catch (error) {
+        if (!(error instanceof GatewayError && error.code === "trimmed")) throw error;
+        hear();
+      }
+    }
+  }
+
+  /** The verdict on `fields`, however many copies and gateways that takes. */
+  async post(fields: Fields, call: Call = {}): Promise<Verdict> {
+    const keyed = fields.idempotency_key == null && !HARMLESS_TWICE.test(String(fields.type));
+    // A date lets the room forget the key soon. An announcement's would mean something else.
+    const dated = keyed && fields.expires_at == null && fields.type !== "task.announce";
+    for (;;) {
+      const message = { ...fields };
+      if (keyed) message.idempotency_key = randomUUID();
+      if (dated) message.expires_at = this.timeIn(LIFE_SECONDS);
+      const [sentAt, seen] = [now(), position(this.lastId)];
+      const path = `/${this.room}/messages`;
+      const verdict = await this.#request<Verdict>(path, call, 0, stringify(message));
+      if (!verdict.duplicate && position(verdict.id) <= seen) {
+        this.#fail(`the log of room ${this.room} has gone back to ${verdict.id}`);
+      }
+      this.#saw(verdict.id);
+      this.lastPostAt = Math.max(this.lastPostAt, sentAt);
+      if (!dated || verdict.code !== "expired") return verdict;
+      await this.state(call); // sets the clock
+      // The key of an applied copy may be forgotten by now. What a token fences is safe to repeat.
+      const fenced = fields.token != null && /^(task|lease)\./.test(String(fields.type));
+      if (now() - sentAt > KEY_SECONDS && !fenced) {
+        throw new OutcomeUnknown(
+          `the outage was too long to learn what became of a ${fields.type}`,
+        );
+      }
+    }
+  }
+
+  #saw(id: string, ts?: string): void {
+    if (position(id) > position(this.lastId)) this.lastId = id;
+    if (ts) this.#clockOffset = Math.max(this.#clockOffset, Date.parse(ts) - now() * 1000);
+  }
+
+  #fail(why: string): never {
+    this.life.abort(new HistoryChanged(why));
+    throw this.life.signal.reason;
+  }
+
+  #request<T>(path: string, call: Call, wait = 0, body?: string): Promise<T> {
+    const request = scoped([this.life.signal, call.signal], async ({ signal }) => {
+      const deadline = now() + (call.forever ? Infinity : this.timeoutSeconds);
+      let patience = ANSWER_SECONDS + (body?.length ?? 0) / 1e6;
+      for (let tries = 0; ; tries++) {
+        signal.throwIfAborted();
+        const [current, began] = [this.#current, now()];
+        const url = this.urls[current];
+        const seconds = wait + Math.min(patience, deadline - began);
+        const reply = await this.#fetch(`${url}/v1/rooms${path}`, body, seconds, [
+          signal,
+          wait ? this.#moved.signal : undefined,
+        ]);
+        signal.throwIfAborted();
+        const { status, answer } = reply;
+        if (answer?.code === "history_changed") {
+          if (path.includes("&fingerprint=")) this.#fail(String(answer.detail));
+          throw new HistoryChanged(String(answer.detail)); // only of an id that the caller gave
+        }
+        if (answer && (status < 300 || status === 409)) return answer as T;
+        const why = String(answer?.detail ?? reply.why);
+        if (answer?.code === "not_found") throw new NotFound(why);
+        if (status >= 300 && status < 500 && status !== 408 && status !== 429) {
+          throw new GatewayError(String(answer?.code ?? status), why);
+        }
+        if (now() - began >= seconds) patience = Math.min(2 * patience, BODY_SECONDS);
+        if (status !== 429) this.#moveOn(current);
+        const backoff = tries < this.urls.length - 1 ? 0 : Math.min(0.05 * 2 ** tries, 1);
+        const pause = (status === 429 ? 1 : backoff) * (0.5 + Math.random());
+        if (now() + pause >= deadline) {
+          const text = `no gateway answered within ${this.timeoutSeconds} s (${url}: ${why})`;
+          throw body ? new OutcomeUnknown(text) : new LogUnreachable(text);
+        }
+        await sleep(pause, signal);
+      }
+    });
+    return context.getStore()?.attempt?.busy(request) ?? request;
+  }
+
+  #moveOn(from: number): void {
+    if (this.urls.length === 1 || this.#current !== from) return;
+    this.#current = (from + 1) % this.urls.length;
+    this.#moved.abort();
+    this.#moved = new Scope();
+  }
+
+  /** One try. Its `status` is 0 if no answer came. */
+  #fetch(url: string, body: string | undefined, seconds: number, signals: Signal[]) {
+    return scoped<{ status: number; answer?: Fields; why: string }>(signals, async (scope) => {
+      let status = 0;
+      scope.after(seconds, () => status || scope.abort(new Error("it is silent")));
+      scope.after(seconds + BODY_SECONDS, () => scope.abort(new Error("its answer stalled")));
+      try {
+        const response = await fetch(url, {
+          method: body ? "POST" : "GET",
+          headers: { authorization: `Bearer ${this.token}`, "content-type": "application/json" },
+          body,
+          redirect: "manual",
+          signal: scope.signal,
+        });
+        status = response.status;
+        const text = await response.text();
+        const isJson = response.headers.get("content-type")?.includes("json");
+        const why = `${new URL(url).origin} answered with HTTP ${status}, and not as a gateway`;
+        return { status, answer: isJson ? (parse(text) as Fields) : undefined, why };
+      } catch (error) {
+        return { status: 0, why: String((error as Error).cause ?? error) };
+      }
+    });
+  }
+}

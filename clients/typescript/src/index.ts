@@ -1,0 +1,26 @@
+export {
+  BarrierAborted,
+  DecisionFailed,
+  Deposed,
+  GatewayError,
+  GiveUp,
+  HistoryChanged,
+  LeaseLost,
+  LogUnreachable,
+  NotFound,
+  OutcomeUnknown,
+  Park,
+  Refused,
+  RetryLater,
+  RoomlogError,
+  Suspended,
+  TaskFailed,
+  TimeoutError,
+} from "./errors.js";
+export type { Barrier, Decision, Passage, TaskHandle, Update } from "./handles.js";
+export type { Message } from "./messages.js";
+export type { Leader, Lease, LeaseHandle, TaskOptions } from "./operations.js";
+export { type JoinOptions, join, type Room } from "./room.js";
+export type { Handler, StepOptions, Task } from "./task.js";
+export type { BarrierStatus, DecisionStatus, TaskStatus, Verdict } from "./wire.js";
+export type { WorkOptions } from "./worker.js";

@@ -1,0 +1,50 @@
+// JSON with exact integers. One that a double cannot hold is a bigint, in both directions.
+// Node 20's JSON cannot read or write a number's own text, so it crosses as a marked string.
+
+import { randomUUID } from "node:crypto";
+
+const MARK = randomUUID();
+const MARKED = new RegExp(`"${MARK}([^"]+)"`, "g");
+
+export function parse(text: string): unknown {
+  let inString = false;
+  let marked = false;
+  // An escape, a quote, or a whole integer of 16 digits or more.
+  const quoted = text.replace(/\\.|"|(?<![\d.eE+-])-?\d{16,}(?![\d.eE])/g, (found) => {
+    if (found === '"') inString = !inString;
+    if (inString || found === '"' || Number.isSafeInteger(Number(found))) return found;
+    marked = true;
+    return `"${MARK}${found}"`;
+  });
+  if (!marked) return JSON.parse(text);
+  return JSON.parse(quoted, (_, value) =>
+    typeof value === "string" && value.startsWith(MARK) ? BigInt(value.slice(MARK.length)) : value,
+  );
+}
+
+/** Throws a `TypeError` for a value that would come back as another, such as a Date or NaN. */
+export function stringify(whole: unknown): string {
+  function replace(this: Record<string, unknown>, key: string): unknown {
+    const value = this[key]; // as it was before any toJSON
+    if (typeof value === "bigint") return MARK + value;
+    if (!isJson(value)) {
+      const what = typeof value === "number" ? value : `a ${Object(value).constructor?.name}`;
+      throw new TypeError(`${key ? `"${key}"` : "the value"} is ${what}, which JSON cannot hold`);
+    }
+    // Written out in digits, a large double would be read as an exact integer.
+    const large = Number.isInteger(value) && !Number.isSafeInteger(value);
+    return large ? MARK + (value as number).toExponential() : value;
+  }
+  return JSON.stringify(whole ?? null, replace).replace(MARKED, "$1");
+}
+
+function isJson(value: unknown): boolean {
+  if (typeof value === "number") return Number.isFinite(value);
+  if (typeof value === "function" || typeof value === "symbol") return false;
+  if (typeof value !== "object" || value === null || Array.isArray(value)) return true;
+  const prototype = Object.getPrototypeOf(value);
+  return prototype === null || Object.getPrototypeOf(prototype) === null;
+}
+
+/** `value` as a reader of the log gets it. */
+export const copy = (value: unknown) => parse(stringify(value));

@@ -1,0 +1,316 @@
+// The client alone, against a real gateway. Each test has a room of its own.
+
+import assert from "node:assert/strict";
+import { once } from "node:events";
+import { describe, it } from "node:test";
+import { setTimeout } from "node:timers/promises";
+import * as roomlog from "roomlog";
+import { GiveUp, join, RetryLater, type Room, type Task, type TaskHandle } from "roomlog";
+
+const protocol = Number(process.argv[2]);
+let rooms = 0;
+
+/** `other` is another agent, and an operator. */
+function test(name: string, since: number, body: (room: Room, other: Room) => Promise<void>) {
+  const roomName = `p${protocol}-${rooms++}`;
+  if (since > protocol) return;
+  it(name, { timeout: 100_000 }, async () => {
+    await fetch(`${process.env.ROOMLOG_GATEWAY}/v1/rooms/${roomName}/messages`, {
+      method: "POST",
+      headers: { authorization: `Bearer ${process.env.OTHER_TOKEN}` },
+      body: JSON.stringify({ type: "room.open", protocol, heartbeat_seconds: 1 }),
+    });
+    const [room, other] = [
+      await join(roomName),
+      await join(roomName, { token: process.env.OTHER_TOKEN }),
+    ];
+    await body(room, other).finally(() => Promise.all([room.leave(), other.leave()]));
+  });
+}
+
+async function reaches(task: TaskHandle, state: string) {
+  for (; ; await setTimeout(50)) {
+    const status = await task.status();
+    if (status.state === state) return status;
+  }
+}
+
+async function take<T>(count: number, items: AsyncIterable<T>) {
+  const taken: T[] = [];
+  for await (const item of items) if (taken.push(item) === count) break;
+  return taken;
+}
+
+describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
+  test("a retry replays steps, and a caught error", 1, async (room) => {
+    const effects: string[] = [];
+    const effect = (name: string, error?: Error) => () => {
+      effects.push(name);
+      return error ? Promise.reject(error) : undefined;
+    };
+    void room.work(async (task) => {
+      const declined = Object.assign(new RangeError("no"), { status: 402 });
+      const seen = [];
+      for (const _ of [1, 2]) {
+        await task.step("pay", effect("pay", declined)).catch((e) => seen.push([`${e}`, e.status]));
+        if (seen.length === 1) seen.push(await task.step("__proto__", effect("between")));
+      }
+      await task.step("invoice", effect("invoice"));
+      await task.step("send", effect("send", task.attempt === 1 ? new Error("down") : undefined));
+      return seen;
+    });
+    const caught = ["RangeError: no", 402];
+    assert.deepEqual(await (await room.announce()).result(), [caught, null, caught]);
+    assert.deepEqual(effects, ["pay", "between", "pay", "invoice", "send", "send"]);
+  });
+
+  test("a replay that leaves its branch parks", 1, async (room) => {
+    void room.work(async (task) => {
+      const error = await task.step("pay", () => Promise.reject(new RangeError())).catch((e) => e);
+      await task.step(error instanceof RangeError ? "invoice" : "other", () => 1);
+      throw new Error("again");
+    });
+    const parked = await reaches(await room.announce(), "parked");
+    assert.deepEqual(Object.keys(parked.steps), ["pay", "invoice"]);
+  });
+
+  test("a step in doubt is reconciled, or parks if it is once-only", 1, async (room) => {
+    const doubtful = async (taskId: string) => {
+      const task = await room.announce(null, { taskId });
+      const { token } = await room.post({ type: "task.claim", task_id: taskId });
+      await room.post({ type: "task.step", token, step: "pay", status: "started" });
+      await room.post({ type: "lease.release", token });
+      return { task, token };
+    };
+    const [known, unknown, late] = [
+      await doubtful("known"),
+      await doubtful("unknown"),
+      await doubtful("late"),
+    ];
+    const result = { step: "pay", status: "succeeded", result: "kept" };
+    await room.post({ type: "task.step", token: late.token, ...result });
+    void room.work((task) => {
+      const reconcile = task.id === "known" ? () => "found" : undefined;
+      return task.step("pay", () => "paid twice", { once: true, reconcile });
+    });
+    assert.deepEqual([await known.task.result(), await late.task.result()], ["found", "kept"]);
+    assert.match(`${(await reaches(unknown.task, "parked")).error}`, /pay was started by node/);
+  });
+
+  test("failures say why", 1, async (room) => {
+    const handlers: Record<string, (task: Task) => unknown> = {
+      "for good": () => Promise.reject(new GiveUp("for good \ud800")),
+      "a Map": () => ({ seen: new Map() }),
+      "used twice": async (task) => [await task.step("a", () => 1), await task.step("a", () => 2)],
+      evidence: () => 1,
+    };
+    void room.work((task) => handlers[task.id]?.(task));
+    const failing = Object.keys(handlers).map(async (taskId) => {
+      const task = await room.announce(null, {
+        taskId,
+        maxAttempts: 1,
+        requiredSteps: ["evidence"],
+      });
+      await assert.rejects(task.result(), { name: "TaskFailed", error: new RegExp(taskId) });
+    });
+    await Promise.all(failing);
+  });
+
+  test("an attempt past its time limit is aborted, and fails", 1, async (room) => {
+    void room.work((task) => once(task.signal, "abort"), { timeLimitSeconds: 0.1 });
+    await assert.rejects((await room.announce(null, { maxAttempts: 1 })).result(), /time limit/);
+  });
+
+  test("a pool ends by its count, or when it is idle", 1, async (room) => {
+    const tasks = await Promise.all([1, 2, 3, 4].map((n) => room.announce(n)));
+    let arrived = 0;
+    async function together() {
+      for (arrived++; arrived < 3; ) await setTimeout(10);
+    }
+    assert.equal(await room.work(together, { concurrency: 9, maxTasks: 3 }), 3);
+    assert.equal(await room.work(together, { idleSeconds: 0 }), 1);
+    await Promise.all(tasks.map((task) => task.result()));
+  });
+
+  test("a task whose producer never acks holds up no other", 1, async (room) => {
+    await room.post({ type: "task.announce", task_id: "orphan" });
+    void room.work(() => "done");
+    assert.equal(await (await room.announce()).result(), "done");
+  });
+
+  test("leases exclude, queue, fence and abort", 1, async (room, other) => {
+    const revoked = room.lease("db", async (lease) => {
+      await assert.rejects(other.lease("db/x", assert.fail as () => never), { code: "held" });
+      await assert.rejects(
+        other.lease("db", () => 0, { waitSeconds: 0.2 }),
+        { code: "held" },
+      );
+      const signal = AbortSignal.timeout(300);
+      await assert.rejects(
+        other.lease("db", () => 0, { waitSeconds: 99, signal }),
+        { name: "TimeoutError" },
+      );
+      assert.equal(await room.put("k", "mine", { version: 0, fence: lease }), 1);
+      const next = other.lease("db", ({ token }) => token, { waitSeconds: 99 });
+      await other.post({ type: "lease.revoke", resources: ["db"], reason: "stuck" });
+      assert.ok((await next) > lease.token);
+      await assert.rejects(room.put("k", "late", { version: 1, fence: lease }), roomlog.LeaseLost);
+      await setTimeout(99_000, null, { signal: lease.signal });
+    });
+    await assert.rejects(revoked, { name: "LeaseLost", message: /revoked by other.*\(stuck\)/ });
+    assert.deepEqual(await other.get("k"), { value: "mine", version: 1 });
+  });
+
+  test("records lose no update, and keep each number", 1, async (room, other) => {
+    const add = (by: Room) => by.update<bigint>("a/b c", (old) => (old ?? 2n ** 63n) + 1n);
+    await Promise.all([room, other, room, other].map(add));
+    assert.deepEqual(await room.get("a/b c"), { value: 2n ** 63n + 4n, version: 4 });
+    const numbers = [2 ** 53 - 1, 2n ** 53n, -(2n ** 63n), 2 ** 53, 1e20, 0.12345678901234568];
+    const value = { numbers, '"12345678901234567890': "\\", 'b\\"': "12345678901234567890 $1" };
+    await room.put("n", value, { version: 0 });
+    assert.deepEqual((await room.get("n")).value, value);
+    for (const bad of [Number.NaN, new Date(), () => 1]) {
+      await assert.rejects(room.put("bad", { bad }, { version: 0 }), TypeError);
+    }
+  });
+
+  test("a leader's writes end with its seat", 1, async (room, other) => {
+    const orders = other.messages("coordinator.directive");
+    const former = await room.lead(async (leader) => {
+      await leader.directive("first");
+      return leader;
+    });
+    assert.equal(await other.lead(({ epoch }) => epoch), former.epoch + 1);
+    await assert.rejects(former.announce(), roomlog.Deposed);
+    assert.equal((await take(1, orders))[0]?.fields.payload, "first");
+  });
+
+  test("votes and barriers are safe to repeat", 1, async (room, other) => {
+    const asked = { withinSeconds: 99, proposalId: "p" };
+    await room.propose("Go?", ["node"], asked);
+    const decision = await room.propose("Go?", ["node"], asked);
+    await assert.rejects(room.propose("Stop?", ["node"], asked), { code: "already_exists" });
+    for (const _ of [1, 2]) await decision.vote("no");
+    await assert.rejects(decision.vote("yes"), { code: "already_voted" });
+    assert.equal(await decision.result(), "no");
+    await assert.rejects(room.decision("none").result(), roomlog.NotFound);
+    const early = other.barrier("b").checkin(1);
+    for (const _ of [1, 2]) await room.openBarrier("b", ["node", "other"], { withinSeconds: 99 });
+    await room.barrier("b").checkin(2);
+    assert.deepEqual(await early, { arrived: { node: 2, other: 1 }, dropped: [] });
+  });
+
+  test("messages go to whom they name, from any id", 1, async (room, other) => {
+    const inbox = room.messages();
+    const first = await other.send("chat", { n: 1 });
+    await other.send("chat", { n: 2 }, { to: "nobody" });
+    await room.send("chat", { n: 3 });
+    await other.send("a,*", { n: 4 }, { to: ["node"] });
+    const ns = async (count: number, from: typeof inbox) =>
+      (await take(count, from)).map((m) => m.fields.n);
+    assert.deepEqual(await ns(2, inbox), [1, 4]);
+    assert.deepEqual(
+      await ns(2, room.messages(["chat", "a,*"], { after: first, includeOwn: true })),
+      [3, 4],
+    );
+    const rest = take(1, room.messages("none"));
+    await room.leave();
+    assert.deepEqual(await rest, []);
+    await assert.rejects(room.send("chat"), roomlog.LogUnreachable);
+  });
+
+  test("a bad join says what is wrong", 1, async (room) => {
+    await assert.rejects(join(room.name, { token: "rl_wrong" }), { code: "unauthorized" });
+    await assert.rejects(join(room.name, { url: "ws://127.0.0.1" }), /ROOMLOG_GATEWAY/);
+    await assert.rejects(join("no/such"), roomlog.RoomlogError);
+  });
+
+  if (protocol === 1) {
+    test("what needs protocol 2 says so", 1, async (room) => {
+      await assert.rejects(room.submit("named"), /upgrade/);
+      await assert.rejects(room.work({ named: () => 1 }), /upgrade/);
+      void room.work((task) => task.sleep("nap", 1));
+      await assert.rejects((await room.announce()).result(), /upgrade/);
+    });
+  }
+
+  test("one slot runs a tree, and a wait gives up its leases", 2, async (room) => {
+    const leaf = (task: Task<number>) => room.lease("db", () => task.payload, { waitSeconds: 99 });
+    async function root(task: Task) {
+      const spawn = (key: number) => task.spawn<number>("leaf", key, { key });
+      const [left, right] = [await Promise.all([1, 2].map(spawn)), await spawn(3)];
+      await task.emit("spawned");
+      const both = () => Promise.all([task.gather(left), task.waitFor(right)]);
+      return room.lease("db", both, { waitSeconds: 99 });
+    }
+    void room.work({ root, leaf });
+    const run = await room.submit("root");
+    assert.deepEqual(
+      (await take(9, run.updates())).map(({ payload }) => payload),
+      ["spawned"],
+    );
+    assert.deepEqual([await run.result(), (await run.status()).attempts], [[[1, 2], 3], 1]);
+  });
+
+  test("the winner of a race wins each replay", 2, async (room) => {
+    async function race(task: Task) {
+      const losers = new AbortController();
+      const { signal } = losers;
+      const first = await Promise.race([
+        task.sleep("nap", 3600, { signal }),
+        task.receive("go", { signal }),
+      ]);
+      losers.abort();
+      await task.emit("raced");
+      return [first, await task.receive("end")];
+    }
+    void room.work({ race });
+    const run = await room.submit("race");
+    await reaches(run, "waiting");
+    await run.signal("go", "won");
+    await take(1, run.updates());
+    assert.deepEqual(Object((await reaches(run, "waiting")).waiting_for).until, null);
+    await run.signal("end", 1);
+    assert.deepEqual(await run.result(), ["won", 1]);
+  });
+
+  test("a signal reaches a handler that is busy in another branch", 2, async (room) => {
+    async function busy(task: Task) {
+      const received = task.receive("go");
+      return task.step("long", async () => {
+        await setTimeout(500);
+        await room.task(task.id).signal("go", "heard");
+        return received;
+      });
+    }
+    void room.work({ busy });
+    assert.equal(await (await room.submit("busy")).result(), "heard");
+  });
+
+  test("RetryLater costs no attempt", 2, async (room) => {
+    let calls = 0;
+    const call = () => (++calls < 3 ? Promise.reject(new RetryLater(0.4)) : calls);
+    void room.work({ ask: (task) => task.step("call", call, { once: true }) });
+    assert.equal(await (await room.submit("ask", null, { maxAttempts: 1 })).result(), 3);
+  });
+
+  test("a parent that fails of its child looks again", 2, async (room, other) => {
+    let mended = false;
+    void room.work({
+      parent: async (task) => task.waitFor(await task.spawn("child", null, { key: "c" })),
+      child: () => (mended ? "well" : Promise.reject(new GiveUp("ill"))),
+    });
+    const run = await room.submit("parent", null, { taskId: "p", maxAttempts: 1 });
+    await assert.rejects(run.result(), /p\/c is dead: ill/);
+    mended = true;
+    for (const task_id of ["p/c", "p"]) await other.post({ type: "task.retry", task_id });
+    assert.equal(await run.result(), "well");
+  });
+
+  test("a limit lets in so many at once", 2, async (room, other) => {
+    await other.post({ type: "lease.limit", limit: "api", at_once: 1 });
+    const second = () => other.limit("api", () => 0, { waitSeconds: 0 });
+    await assert.rejects(room.limit("api", second), { code: "held" });
+    assert.equal(await room.limit("api", () => "in"), "in");
+  });
+});
