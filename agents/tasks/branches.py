@@ -34,7 +34,7 @@ class Caught(msgspec.Struct, omit_defaults=True):
 
     error: str
     went_on_to: str
-    kind: str
+    kind: str = ""  # none from a worker in another language
     args: list[Scalar] = []
     attributes: dict[str, Scalar] = {}
     exact: bool = True  # the fields above hold all of it
@@ -169,7 +169,9 @@ def _fits(value: object) -> bool:
 def _note_in(step: KeptStep) -> Caught | None:
     if step.status != "succeeded":
         with suppress(msgspec.ValidationError):
-            return msgspec.convert(step.result, Caught)
+            note = msgspec.convert(step.result, Caught)
+            note.exact &= bool(note.kind)
+            return note
     return None
 
 
@@ -191,6 +193,8 @@ def _note(failure: _Failure, went_on_to: str, call: int) -> Caught:
 
 def _rebuild(note: Caught) -> Exception | None:
     """Only a class that is already loaded is used: the log never causes an import."""
+    if not note.kind:
+        return RuntimeError(note.error)
     kinds: list[type[Exception]] = [Exception]
     for kind in kinds:
         kinds += kind.__subclasses__()
