@@ -17,7 +17,7 @@ const BODY_SECONDS = 120;
 const POLL_SECONDS = 10;
 const LIFE_SECONDS = 45; // how long a copy that is held up on the way can still take effect
 const KEY_SECONDS = LIFE_SECONDS + 55; // the room keeps a key for 60 s past that (J3)
-const HARMLESS_TWICE = /^(lease\.renew|member\.)/;
+const HARMLESS_TWICE = /^(lease\.renew|task\.announce|member\.)/;
 
 export interface Call {
   signal?: Signal;
@@ -124,8 +124,8 @@ export class Gateway {
   /** The verdict on `fields`, however many copies and gateways that takes. */
   async post(fields: Fields, call: Call = {}): Promise<Verdict> {
     const keyed = fields.idempotency_key == null && !HARMLESS_TWICE.test(String(fields.type));
-    // A date lets the room forget the key soon. An announcement's would mean something else.
-    const dated = keyed && fields.expires_at == null && fields.type !== "task.announce";
+    // A date lets the room forget the key soon.
+    const dated = keyed && fields.expires_at == null;
     for (;;) {
       const message = { ...fields };
       if (keyed) message.idempotency_key = randomUUID();

@@ -120,6 +120,7 @@ export async function work(
       ungranted++;
       void slots.add(session.holders.add(serve(holding, verdict, wanted)));
     } else {
+      if (verdict?.code === "limit_exceeded") console.warn(`roomlog: no claim: ${verdict.detail}`);
       wanted.close();
       void holding.release();
     }
