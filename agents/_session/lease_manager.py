@@ -14,7 +14,7 @@ from roomlog.agents._session.outbox import Outbox
 from roomlog.agents._session.timer import Timer
 from roomlog.agents.errors import Deposed, LeaseLost
 from roomlog.agents.values import Fields, compose
-from roomlog.bus.errors import LogUnreachable
+from roomlog.bus.errors import LogUnreachable, OutcomeUnknown
 from roomlog.bus.reader import Listener, Reader
 from roomlog.protocol import messages as wire
 from roomlog.protocol.entry import position_of
@@ -138,7 +138,7 @@ class LeaseManager(Listener):
         self._loop = asyncio.get_running_loop()
         self._timer = Timer(self._on_timer)
         self.holdings: dict[str, LeaseState] = {}  # by request id: accepted, and not ended
-        self.gave_up = False  # a request was cancelled, and may yet be granted
+        self.gave_up = False  # a request was cancelled or timed out, and may yet be granted
         self._leaving = False
         self._has_claimed = False
 
@@ -152,7 +152,7 @@ class LeaseManager(Listener):
         bind = partial(self._bind, holding)
         try:
             return await self._outbox.request(fields, timeout, on_verdict=bind)
-        except asyncio.CancelledError:
+        except (asyncio.CancelledError, OutcomeUnknown):
             self.gave_up = True
             raise
 

@@ -187,9 +187,9 @@ class Session:
         await asyncio.sleep(0)  # so that holders stop before their leases are given back
         for release in releases:
             self.outbox.send_nowait(release)
+        if self.leases.gave_up:  # reading this back reveals any grant that must be released
+            self.outbox.send_nowait(compose(wire.RoomTick))
         await self.outbox.flush()
         if self._present:
             self.outbox.send_nowait(compose(wire.MemberLeave))
-        elif self.leases.gave_up:  # reading this back reveals any grant that must be released
-            self.outbox.send_nowait(compose(wire.RoomTick))
         await self.outbox.flush()

@@ -201,6 +201,20 @@ async def test_a_grant_for_a_call_that_gave_up_is_released(world):
     assert not world.state.leases
 
 
+@pytest.mark.parametrize("error", [TimeoutError, LogUnreachable], ids=["cancelled", "timed out"])
+@virtual
+async def test_a_grant_that_is_still_unread_is_released_before_leaving(world, error):
+    async with world.joined("a", timeout_seconds=1) as room:
+        world.logs["a"].deaf = 1
+        with pytest.raises(error):
+            async with asyncio.timeout(0.5 if error is TimeoutError else None):
+                await room.lease("x", lease_seconds=1000)
+        world.loop.call_later(0.1, setattr, world.logs["a"], "deaf", 0)
+    types = [judged.message.__struct_config__.tag for judged in world.replay()[1]]
+    assert types.index("lease.release") < types.index("member.leave")
+    assert not world.state.leases
+
+
 @virtual
 async def test_two_coroutines_and_a_twin_share_nothing(world):
     room, twin = await world.join("a"), await world.join("a")
