@@ -71,7 +71,8 @@ class AttemptRunner:
         self._session, self._options, self._holding = session, options, holding
         self._stopping, self._slot_wanted = stopping, slot_wanted
         self._limit = limit = asyncio.timeout(options.time_limit_seconds)
-        self._interrupted = lambda: stopping() or limit.expired()  # a method would make a cycle
+        # Not a method, since the task would then be in a cycle with this runner.
+        self._interrupted: Callable[[], bool] = lambda: stopping() or limit.expired()
         self._task = Task(session, holding, task, self._interrupted, strict=options.strict_steps)
         self._report: Fields | None = None  # stays None if the lease's loss ends the attempt
         self._cut_offs: list[asyncio.TimerHandle] = []
