@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Self, TypeVar
 
 from roomlog.bus import contract
-from roomlog.bus.errors import LogUnreachable, OutcomeUnknown
+from roomlog.bus.errors import LogUnreachable, OutcomeUnknown, StoreFull
+from roomlog.bus.sqlite import value_table
 from roomlog.bus.sqlite.file import BUSY_SECONDS
 from roomlog.bus.sqlite.store import ROWS_PER_INSERT, SqliteStore
 from roomlog.bus.sqlite.values import SqliteValues
@@ -18,7 +19,8 @@ from roomlog.protocol.entry import Entry
 from roomlog.protocol.packing import Sliceable
 
 T = TypeVar("T")
-_Append = tuple[str, bytes, asyncio.Future[int]]
+_Row = tuple[str, bytes] | value_table.Chunk  # an entry's sender and body, or a value
+_Write = tuple[_Row, int, asyncio.Future[int]]  # with its size, and its caller's answer
 
 POLL_SECONDS = 0.5  # the backstop for a writer that died between its commit and its wake-up
 _POLL_SECONDS_WITHOUT_PIPE = 0.02
@@ -38,9 +40,9 @@ class SqliteLog(StoredLog):
         self._reader = reader
         reader.file.busy_seconds = 0
         self._writer = writer
-        self._values = SqliteValues(reader.file.path, reader.room)
+        self._values = SqliteValues(reader.file.path, reader.room, self._store)
         self._loop = asyncio.get_running_loop()
-        self._queue: queue.SimpleQueue[_Append | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._unanswered: dict[asyncio.Future[int], float] = {}
         self._stopped: asyncio.Future[None] = self._loop.create_future()
@@ -51,7 +53,8 @@ class SqliteLog(StoredLog):
         self._waiters: list[asyncio.Future[None]] = []
         self._changes = 0  # counts reasons to look again
         self._ticks = 0
-        self._last_commit: tuple[int, int | None, list[Entry]] = (-1, None, [])
+        # This log's last two commits, by change: both can end in one turn of the loop.
+        self._commits: dict[int, tuple[int | None, list[Entry]]] = {}
 
     @classmethod
     async def open(cls, path: str, room: str, *, create: bool = True) -> Self:
@@ -72,6 +75,10 @@ class SqliteLog(StoredLog):
 
     async def append(self, sender: str, body: bytes) -> int:
         contract.check_append(sender, body)
+        return await self._store((sender, body))
+
+    async def _store(self, row: _Row) -> int:
+        """Returns an entry's position."""
         self._check_open()
         if self._queue.qsize() >= _MAX_QUEUED:
             raise LogUnreachable(f"{_MAX_QUEUED} appends already wait for {self._reader.file.path}")
@@ -81,7 +88,7 @@ class SqliteLog(StoredLog):
         answer: asyncio.Future[int] = self._loop.create_future()
         self._unanswered[answer] = self._loop.time() + _APPEND_SECONDS
         self._keep_ticking()
-        self._queue.put((sender, body, answer))
+        self._queue.put((row, len(row[-1]), answer))
         try:
             return await answer
         finally:
@@ -96,41 +103,59 @@ class SqliteLog(StoredLog):
             while len(taken) < ROWS_PER_INSERT and size < contract.BATCH_BYTES:
                 if self._queue.empty() or taken[-1] is None:
                     break
-                size += len(taken[-1][1])
+                size += taken[-1][1]
                 taken.append(self._queue.get())
             running = taken[-1] is not None
-            if batch := [append for append in taken if append and not append[2].done()]:
+            if batch := [write for write in taken if write and not write[2].done()]:
                 self._commit(batch)
         self._writer.close()
         self._tell_loop(self._stopped.set_result, None)
 
-    def _commit(self, batch: list[_Append]) -> None:
+    def _commit(self, batch: list[_Write]) -> None:
+        store = self._writer
+        messages = [row for row, _, _ in batch if len(row) == 2]
+        chunks = [row for row, _, _ in batch if len(row) == 3]
+
+        def work() -> tuple[int | None, list[Entry]]:
+            if chunks:
+                value_table.insert(store, chunks)
+            return store.add(messages) if messages else (None, [])
+
         try:
-            previous_ts, entries = self._writer.commit([append[:2] for append in batch])
+            previous_ts, entries = store.space.adding(sum(size for _, size, _ in batch), work)
         except Exception as error:
+            if isinstance(error, StoreFull) and messages and chunks:  # a renewal may still fit
+                self._commit([write for write in batch if len(write[0]) == 2])
+                batch = [write for write in batch if len(write[0]) == 3]
             self._tell_loop(self._failed, batch, error)
             return
-        wakeup_pipe = self._wakeup_pipe
-        self._writer.wake_others(skip=wakeup_pipe.name if wakeup_pipe else None)
+        if entries:
+            wakeup_pipe = self._wakeup_pipe
+            store.wake_others(skip=wakeup_pipe.name if wakeup_pipe else None)
         self._tell_loop(self._committed, batch, previous_ts, entries)
 
     def _tell_loop(self, callback: Callable[..., object], *args: object) -> None:
         with suppress(RuntimeError):  # the loop ended without closing the log
             self._loop.call_soon_threadsafe(callback, *args)
 
-    def _failed(self, batch: list[_Append], error: Exception) -> None:
+    def _failed(self, batch: list[_Write], error: Exception) -> None:
         for _, _, answer in batch:
             if not answer.done():
                 answer.set_exception(error)
 
     def _committed(
-        self, batch: list[_Append], previous_ts: int | None, entries: list[Entry]
+        self, batch: list[_Write], previous_ts: int | None, entries: list[Entry]
     ) -> None:
-        self._wake()  # followers first, so that a sender wakes once, to find its verdict there
-        self._last_commit = (self._changes, previous_ts, entries)
-        for (_, _, answer), entry in zip(batch, entries, strict=True):
+        if entries:
+            self._wake()  # followers first, so that a sender wakes once, to find its verdict there
+            self._commits[self._changes] = previous_ts, entries
+            if len(self._commits) > 2:
+                del self._commits[next(iter(self._commits))]
+        stored = iter(entries)
+        for row, _, answer in batch:
+            position = next(stored).position if len(row) == 2 else 0
             if not answer.done():
-                answer.set_result(entry.position)
+                answer.set_result(position)
 
     async def _read(self, work: Callable[..., T], *args: object) -> T:
         # A reader finds the file locked only while another process recovers or checkpoints it.
@@ -175,9 +200,9 @@ class SqliteLog(StoredLog):
                     self._waiters.append(waiter)
                     await waiter
                 self._check_open()
-                batch = self._own_entries(last_seen) if caught_up_at + 1 == self._changes else None
-                caught_up_at = self._changes
-                if batch is None:
+                caught_up_at += 1
+                if (batch := self._own_entries(caught_up_at, last_seen)) is None:
+                    caught_up_at = self._changes
                     try:
                         if checked_at != self._ticks:
                             # Cached pages would hide a file that was overwritten in place.
@@ -199,10 +224,10 @@ class SqliteLog(StoredLog):
         finally:
             self._followers -= 1
 
-    def _own_entries(self, last_seen: Entry | None) -> list[Entry] | None:
-        """This log's latest commit, if it is the only news and comes next: that saves a query."""
-        change, previous_ts, entries = self._last_commit
-        if change != self._changes or last_seen is None or last_seen.ts != previous_ts:
+    def _own_entries(self, change: int, last_seen: Entry | None) -> list[Entry] | None:
+        """That change, if it was this log's own commit and comes next: that saves a query."""
+        previous_ts, entries = self._commits.get(change, (None, []))
+        if last_seen is None or last_seen.ts != previous_ts:
             return None
         return entries.copy() if entries[0].position == last_seen.position + 1 else None
 

@@ -84,18 +84,21 @@ class SqliteStore:
         self, messages: Sequence[tuple[str, bytes]], *, upgrade: bool = False
     ) -> tuple[int | None, list[Entry]]:
         """Store checked messages at once. Returns the time of the entry before, and the entries."""
+        size = sum(len(body) for _, body in messages)
+        return self.space.adding(size, lambda: self.add(messages, upgrade=upgrade))
 
-        def work() -> tuple[int | None, list[Entry]]:
-            base, last, previous_ts = self._head()
-            ts = time.time_ns() // 1000  # under the lock, so that time follows position
-            entries = [
-                Entry(position, sender, ts, body, upgrade)
-                for position, (sender, body) in enumerate(messages, last + 1)
-            ]
-            self._insert(base, entries)
-            return previous_ts, entries
-
-        return self.space.adding(sum(len(body) for _, body in messages), work)
+    def add(
+        self, messages: Sequence[tuple[str, bytes]], *, upgrade: bool = False
+    ) -> tuple[int | None, list[Entry]]:
+        """`commit`, for use inside a write."""
+        base, last, previous_ts = self._head()
+        ts = time.time_ns() // 1000  # under the lock, so that time follows position
+        entries = [
+            Entry(position, sender, ts, body, upgrade)
+            for position, (sender, body) in enumerate(messages, last + 1)
+        ]
+        self._insert(base, entries)
+        return previous_ts, entries
 
     def commit_stamped(self, entries: list[Entry]) -> None:
         """Store entries that already have their positions and times."""

@@ -32,24 +32,21 @@ def put(store: SqliteStore, ref: Ref, data: bytes) -> None:
     for start in range(0, len(data), CHUNK_BYTES):
         if start:
             time.sleep(_COURTESY_SECONDS)
-        put_chunks(store, [(ref, start, memoryview(data)[start : start + CHUNK_BYTES])])
+        part = memoryview(data)[start : start + CHUNK_BYTES]
+        store.space.adding(len(part), partial(insert, store, [(ref, start, part)]))
 
 
-def put_chunks(store: SqliteStore, chunks: Sequence[Chunk]) -> None:
-    """In one commit."""
-
-    def add() -> None:
-        rooms = store.file.query("SELECT id FROM rooms WHERE name = ?", store.room)
-        if not rooms:
-            raise contract.room_deleted(store.room)
-        now, fields = time.time_ns() // 1000, list[object]()
-        for ref, start, data in chunks:
-            fields += (rooms[0][0], ref.sha256, start, now, data)
-        rows = ",".join(["(?,?,?,?,?)"] * len(chunks))
-        store.file.query(_SCHEMA)
-        store.file.query(f"INSERT OR REPLACE INTO value_chunks VALUES {rows}", *fields)
-
-    store.space.adding(sum(len(data) for _, _, data in chunks), add)
+def insert(store: SqliteStore, chunks: Sequence[Chunk]) -> None:
+    """For use inside a write."""
+    rooms = store.file.query("SELECT id FROM rooms WHERE name = ?", store.room)
+    if not rooms:
+        raise contract.room_deleted(store.room)
+    now, fields = time.time_ns() // 1000, list[object]()
+    for ref, start, data in chunks:
+        fields += (rooms[0][0], ref.sha256, start, now, data)
+    rows = ",".join(["(?,?,?,?,?)"] * len(chunks))
+    store.file.query(_SCHEMA)
+    store.file.query(f"INSERT OR REPLACE INTO value_chunks VALUES {rows}", *fields)
 
 
 def get(store: SqliteStore, ref: Ref) -> bytes | None:

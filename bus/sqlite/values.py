@@ -2,29 +2,35 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Set
+from collections.abc import Awaitable, Callable, Set
 from typing import TypeVar
 
 from roomlog.bus.errors import LogUnreachable
 from roomlog.bus.sqlite import value_table
-from roomlog.bus.sqlite.store import ROWS_PER_INSERT, SqliteStore
+from roomlog.bus.sqlite.store import SqliteStore
 from roomlog.bus.value_store import ValueStore
 from roomlog.protocol.messages import Ref
 
 T = TypeVar("T")
 
+_SHARES_A_COMMIT = 128 * 1024  # a queue of larger values would hold up the renewals behind it
+
 
 class SqliteValues(ValueStore):
-    """Owns a connection that is opened on first use, and is used only in threads."""
+    """Owns a connection that is opened on first use, and is used only in threads.
 
-    def __init__(self, path: str, room: str) -> None:
+    `with_appends` has the log's own writer store a value, in its next commit.
+    """
+
+    def __init__(
+        self, path: str, room: str, with_appends: Callable[[value_table.Chunk], Awaitable[object]]
+    ) -> None:
+        self._with_appends = with_appends
         self._path, self._room = path, room
         self._store: SqliteStore | None = None
         self._closed = False
         self._opening = threading.Lock()
         self._threads = asyncio.Semaphore(4)  # more would only queue for the connection
-        self._unstored: dict[object, value_table.Chunk] = {}  # by the call that waits for each
-        self._commit_ended: asyncio.Event | None = None
 
     async def _run(self, work: Callable[[SqliteStore], T]) -> T:
         def run() -> T:
@@ -38,36 +44,10 @@ class SqliteValues(ValueStore):
             return await asyncio.to_thread(run)
 
     async def put(self, ref: Ref, data: bytes) -> None:
-        """Values of one chunk that wait at the same time share a commit."""
-        if len(data) > value_table.CHUNK_BYTES:
-            return await self._run(lambda store: value_table.put(store, ref, data))
-        self._unstored[call := object()] = ref, 0, data
-        try:
-            while call in self._unstored:
-                if self._commit_ended is None:
-                    await self._commit(call)
-                else:
-                    await self._commit_ended.wait()
-        finally:
-            self._unstored.pop(call, None)
-
-    async def _commit(self, own: object) -> None:
-        """If it fails or is cancelled, the other callers still wait, and one of them tries next."""
-        batch = {own: self._unstored[own]}
-        size = 0
-        for call, chunk in self._unstored.items():
-            size += len(chunk[2])
-            if size > value_table.CHUNK_BYTES or len(batch) == ROWS_PER_INSERT:
-                break
-            batch[call] = chunk
-        self._commit_ended = ended = asyncio.Event()
-        try:
-            await self._run(lambda store: value_table.put_chunks(store, [*batch.values()]))
-            for call in batch:
-                self._unstored.pop(call, None)
-        finally:
-            self._commit_ended = None
-            ended.set()
+        if len(data) <= _SHARES_A_COMMIT:
+            await self._with_appends((ref, 0, data))
+        else:
+            await self._run(lambda store: value_table.put(store, ref, data))
 
     async def get(self, ref: Ref) -> bytes | None:
         return await self._run(lambda store: value_table.get(store, ref))

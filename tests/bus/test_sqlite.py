@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, aclosing, closing
 
 import pytest
 
@@ -14,6 +14,7 @@ from roomlog.bus import HistoryChanged, LogBroken, LogUnreachable, NoSuchRoom, O
 from roomlog.bus.maintenance import admin
 from roomlog.bus.sqlite import log as sqlite
 from roomlog.bus.sqlite.store import SqliteStore
+from roomlog.bus.values import Value
 from support.logs import fill, following, read_all
 from support.processes import freeze, python_process, thaw
 from support.waiting import eventually
@@ -135,6 +136,43 @@ async def test_a_held_lock_blocks_no_loop_and_queued_appends_share_a_commit(path
     assert len({entry.ts for entry in await read_all(log)}) <= 2
 
 
+async def test_values_share_the_commits_of_appends_and_outlast_a_cancelled_writer(
+    path, log, monkeypatch
+):
+    commits, write = [], log._writer.file.write
+    monkeypatch.setattr(log._writer.file, "write", lambda work: commits.append(1) or write(work))
+    values = [Value.of(b'"%03000d"' % number) for number in range(50)]
+    with outsider(path) as db:
+        db.execute("BEGIN IMMEDIATE")
+        calls = [
+            asyncio.create_task(call)
+            for value in values
+            for call in (log.put_value(*value), log.append("a", b""))
+        ]
+        await eventually(lambda: len(log._unanswered) == 100)
+        calls[2].cancel()
+        db.execute("COMMIT")
+    assert await asyncio.gather(*calls[1::2]) == list(range(1, 51))
+    del values[1]
+    assert [await log.get_value(ref) for ref, _ in values] == [data for _, data in values]
+    assert len(commits) <= 2
+
+
+async def test_a_follower_takes_two_commits_of_its_own_log_without_a_query(log, monkeypatch):
+    monkeypatch.setattr(sqlite, "POLL_SECONDS", 3600)
+    async with aclosing(log.follow(None)) as batches:
+        first = asyncio.ensure_future(anext(batches))
+        await eventually(lambda: log._waiters)
+        await log.append("a", b"1")
+        await first
+        await log.append("a", b"2")
+        await log.put_value(*Value.of(b"{}"))
+        await log.append("a", b"3")
+        with monkeypatch.context() as patched:
+            patched.delattr(SqliteStore, "read_after")
+            assert [(await anext(batches))[0].body for _ in range(2)] == [b"2", b"3"]
+
+
 async def test_a_lock_that_is_never_freed_is_reported(path, log):
     log._writer.file.busy_seconds = 0.05
     with outsider(path) as db:
@@ -147,14 +185,14 @@ async def test_a_lock_that_is_never_freed_is_reported(path, log):
 
 async def test_a_stuck_disk_leaves_the_outcome_unknown(log, monkeypatch):
     entered, unstuck = threading.Event(), threading.Event()
-    commit = log._writer.commit
+    add = log._writer.add
 
     def stuck(messages):
         entered.set()
         unstuck.wait(60)
-        return commit(messages)
+        return add(messages)
 
-    monkeypatch.setattr(log._writer, "commit", stuck)
+    monkeypatch.setattr(log._writer, "add", stuck)
     append = asyncio.create_task(log.append("a", b"late"))
     await eventually(entered.is_set)
     log._unanswered.update(dict.fromkeys(log._unanswered, 0))
@@ -202,6 +240,20 @@ async def test_a_full_disk_refuses_and_then_recovers(log):
     assert not isinstance(caught.value, OutcomeUnknown)
     log._writer.file.query("PRAGMA max_page_count = 100000")
     assert await log.append("a", b"x" * 500_000) == 2
+
+
+async def test_a_value_that_does_not_fit_fails_no_append_in_its_commit(path, log):
+    await log.put_value(*Value.of(b"{}"))
+    log._writer.file.query("PRAGMA max_page_count = 20")
+    with outsider(path) as db:
+        db.execute("BEGIN IMMEDIATE")
+        value = Value.of(b'"%0100000d"' % 0)
+        calls = log.append("a", b""), log.put_value(*value), log.append("a", b"")
+        answers = asyncio.gather(*calls, return_exceptions=True)
+        await eventually(lambda: len(log._unanswered) == 3)
+        db.execute("COMMIT")
+    first, refusal, second = await answers
+    assert (first, second) == (1, 2) and "disk is full" in str(refusal)
 
 
 async def test_a_write_that_the_system_cuts_short_harms_nothing(path, log):

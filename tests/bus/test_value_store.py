@@ -12,7 +12,6 @@ from roomlog.bus.maintenance.compaction import compact
 from roomlog.bus.maintenance.doctor import examine
 from roomlog.bus.memory import MemoryLog, wall_clock
 from roomlog.bus.reader import Reader
-from roomlog.bus.sqlite import value_table
 from roomlog.bus.values import GRACE, INLINE_BYTES, MAX_VALUE_BYTES, Value, fetch, split
 from roomlog.protocol.codec import InvalidMessage, encode
 from support.storage import post, roomlog
@@ -170,23 +169,3 @@ async def test_a_stock_nats_client_reads_a_value_as_an_object(nats_url, opened):
         assert (await bucket.get(value.ref.sha256)).data == value.data
     finally:
         await client.close()
-
-
-async def test_values_stored_at_once_share_commits_and_outlast_a_cancelled_writer(
-    tmp_path, monkeypatch
-):
-    commits, put_chunks = [], value_table.put_chunks
-
-    def counted(store, chunks):
-        commits.append(len(chunks))
-        put_chunks(store, chunks)
-
-    monkeypatch.setattr(value_table, "put_chunks", counted)
-    values = [text(f"{number},") for number in range(300)]
-    async with await open_log(f"sqlite:///{tmp_path}/rooms.db", "main") as log:
-        first, *others = (asyncio.create_task(log.put_value(*value)) for value in values)
-        await asyncio.sleep(0)
-        first.cancel()  # the others wait for its commit
-        await asyncio.gather(*others)
-        assert [await fetch(log, ref) for ref, _ in values[1:]] == [data for _, data in values[1:]]
-    assert len(commits) <= 5 and max(commits) > 100
