@@ -6,6 +6,7 @@ when one of its ids or tokens is looked up, when its first task is due to be for
 tasks are listed. So no rule can tell that it was closed.
 """
 
+import zlib
 from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
 from typing import Any, TypeVar
 
@@ -19,9 +20,14 @@ from roomlog.protocol.state import OPEN_PAGE, RoomState
 K = TypeVar("K")
 StoredDeadline = tuple[int, int, tuple[int, int | str]]
 
+_MOST_DEFLATED = 256 * 1024
+
 
 class Page(msgspec.Struct, frozen=True, gc=False):
-    """All that is known of a closed page. Its bytes are three arrays: ids, forgetting and tasks."""
+    """All that is known of a closed page.
+
+    Its bytes are three arrays: ids, forgetting and tasks. Each is JSON, plain or in zlib's format.
+    """
 
     number: int
     count: int
@@ -30,15 +36,33 @@ class Page(msgspec.Struct, frozen=True, gc=False):
     first_due: int | None
     lengths: tuple[int, int, int]
 
-    def ids(self, data: Span) -> list[str]:
-        return decode(data[: self.lengths[0]], list[str])  # type: ignore[no-any-return]
+    def ids(self, data: Span) -> Iterator[str]:
+        return self._array(data, 0, str)
 
-    def forgetting(self, data: Span) -> list[StoredDeadline]:
-        part = data[self.lengths[0] : self.lengths[0] + self.lengths[1]]
-        return decode(part, list[StoredDeadline])  # type: ignore[no-any-return]
+    def forgetting(self, data: Span) -> Iterator[StoredDeadline]:
+        return self._array(data, 1, StoredDeadline)
 
     def tasks(self, data: Span) -> Iterator[Task]:
-        return decode_array(Span(data, len(data) - self.lengths[2], self.lengths[2]), Task)
+        return self._array(data, 2, Task)
+
+    def _array(self, data: Span, index: int, kind: Any) -> Iterator[Any]:
+        part = Span(data, sum(self.lengths[:index]), self.lengths[index])
+        if part[:1] == b"[":
+            return decode_array(part, kind)
+        items: list[Any] = decode(zlib.decompress(part[:]), list[kind])
+        return iter(items)
+
+
+def deflated(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """One of a page's arrays as it is stored. A long one is mostly text, and slow to compress."""
+    text = b""
+    for piece in pieces:
+        text += piece
+        if len(text) > _MOST_DEFLATED:
+            yield text
+            yield from pieces
+            return
+    yield zlib.compress(text, 1)
 
 
 class Pages:

@@ -13,7 +13,7 @@ from zlib import crc32
 import msgspec
 
 from roomlog.protocol.entry import Entry
-from roomlog.protocol.finished_tasks import Page, Pages, StoredDeadline
+from roomlog.protocol.finished_tasks import Page, Pages, StoredDeadline, deflated
 from roomlog.protocol.indexes.idempotency import KeyUse
 from roomlog.protocol.indexes.priority_queue import PriorityQueue
 from roomlog.protocol.messages import DEFAULT_MAX_BYTES
@@ -106,9 +106,9 @@ def _size(task: Task) -> int:
 class Writer:
     """Writes a snapshot in pieces: the pages, `_Body`'s fields in order, and then the header."""
 
-    def __init__(self, room: RoomState, last: Entry) -> None:
+    def __init__(self, room: RoomState, last: Entry, *, paged: bool = True) -> None:
         assert last.position == room.position, "a snapshot is named by the last entry in it"
-        self._room = room
+        self._room, self._paged = room, paged
         # Copies, since a look at the state between two pieces may open a page.
         self._tasks = list((room.pages or room).tasks.values())
         self._forgetting: list[Any] = list(room.forgetting)
@@ -153,13 +153,13 @@ class Writer:
             tasks = finished[number]
             if number in self._closed:
                 page, data = self._closed[number]
-                if not tasks:
+                if self._paged and not tasks:
                     self._pages.append(page)
                     yield from (data[at : at + _COPIED] for at in range(0, len(data), _COPIED))
                     continue
                 tasks += page.tasks(data)
                 due.update((deadline[2][1], deadline) for deadline in page.forgetting(data))
-            if len(tasks) < PAGE_LEAST:
+            if not self._paged or len(tasks) < PAGE_LEAST:
                 self._tasks += tasks
             else:
                 tasks.sort(key=_by_position)
@@ -170,12 +170,13 @@ class Writer:
         self._header.pages = sum(sum(page.lengths) for page in self._pages)
 
     def _write_page(self, number: int, tasks: list[Task], due: list[Any]) -> Iterator[bytes]:
-        ids, forgetting = msgspec.json.encode([task.id for task in tasks]), msgspec.json.encode(due)
-        yield ids + forgetting
-        length = 0
-        for piece in PieceWriter().bare_array(tasks):
-            length += len(piece)
-            yield piece
+        lengths = [0, 0, 0]
+        ids = [task.id for task in tasks]
+        plain = (iter([msgspec.json.encode(each)]) for each in (ids, due))
+        for index, array in enumerate((*plain, PieceWriter().bare_array(tasks))):
+            for piece in deflated(array):
+                lengths[index] += len(piece)
+                yield piece
         tokens = [attempt.token for task in tasks for attempt in task.history]
         page = Page(
             number,
@@ -183,7 +184,7 @@ class Writer:
             size=sum(map(_size, tasks)),
             tokens=(min(tokens), max(tokens)) if tokens else None,
             first_due=due[0][0] if due else None,
-            lengths=(len(ids), len(forgetting), length),
+            lengths=(lengths[0], lengths[1], lengths[2]),
         )
         self._pages.append(page)
 
@@ -221,9 +222,12 @@ class Writer:
                 yield use.stored()
 
 
-def dump(room: RoomState, last: Entry) -> bytes:
-    """The same log gives the same bytes, however the state was reached."""
-    writer = Writer(room, last)
+def dump(room: RoomState, last: Entry, *, paged: bool = True) -> bytes:
+    """The same log gives the same bytes, however the state was reached.
+
+    Pages are compressed, so only without them is that so between builds of zlib too.
+    """
+    writer = Writer(room, last, paged=paged)
     body = list(writer.body())
     return b"".join([writer.header(), *body])
 

@@ -23,7 +23,7 @@ FIRST = "roomlog hook, a new agent's first edit"
 _PACE = SECOND // 4
 
 
-def _past(leases: int = 0, tasks: int = 0) -> list[Entry]:
+def _past(leases: int = 0, tasks: int = 0, protocol: int = 2) -> list[Entry]:
     """Eight agents reserve and release files, or finish tasks, four entries a second up to now."""
     start = wall_clock() - (2 * leases + 3 * tasks) * _PACE - 90 * SECOND
     past: list[Entry] = []
@@ -34,7 +34,7 @@ def _past(leases: int = 0, tasks: int = 0) -> list[Entry]:
         past.append(Entry(len(past) + 1, sender, ts, json.dumps(fields).encode()))
         return ts
 
-    say("agent-0", type="room.open", protocol=2, room_id="bench")
+    say("agent-0", type="room.open", protocol=protocol, room_id="bench")
     for number in range(leases):
         agent = f"agent-{number % 8}"
         token = say(agent, type="lease.acquire", resources=[f"old/{number % 500}.py"])
@@ -69,10 +69,14 @@ async def run(stage: Stage) -> Result:
     folder, url = stage.memory / "project", f"sqlite:///{stage.memory}/rooms.db"
     folder.mkdir()
     check(_run(folder, ["git", "init"]) == 0, "git could not make a repository")
-    other, remembering = stage.memory / "other", f"sqlite:///{stage.memory}/tasks.db"
-    other.mkdir()
-    check(_run(other, ["git", "init"]) == 0, "git could not make a repository")
-    for each, past in ((url, _past(leases=entries // 2)), (remembering, _past(tasks=tasks))):
+    pasts, remembering = {url: _past(leases=entries // 2)}, {}
+    for protocol in (2, 1):
+        other = stage.memory / f"protocol-{protocol}"
+        other.mkdir()
+        check(_run(other, ["git", "init"]) == 0, "git could not make a repository")
+        remembering[protocol] = other, f"sqlite:///{other}.db"
+        pasts[remembering[protocol][1]] = _past(tasks=tasks, protocol=protocol)
+    for each, past in pasts.items():
         await admin.import_entries(each, "main", past)
         async with join("main", "reader", each) as room:  # it replays far, so leaves a snapshot
             check(each == url or await room.task("t-0").result(), "the first task is forgotten")
@@ -90,14 +94,18 @@ async def run(stage: Stage) -> Result:
         NEW: lambda: allowed("roaming", f"src/{next(numbers)}.py"),
         FIRST: lambda: allowed(f"new-{next(numbers)}", f"src/{next(numbers)}.py"),
         (among_tasks := f"{FIRST}, {tasks:,} remembered tasks"): lambda: allowed(
-            f"new-{next(numbers)}", f"src/{next(numbers)}.py", other, remembering
+            f"new-{next(numbers)}", f"src/{next(numbers)}.py", *remembering[2]
+        ),
+        f"{among_tasks}, protocol 1": lambda: allowed(
+            f"new-{next(numbers)}", f"src/{next(numbers)}.py", *remembering[1]
         ),
         FLOOR: floor,
     }
     figures = await take_turns(stage, contenders, rounds, 1)
     check(_edit(folder, url, "intruder", "held.py") == 2, "the hook let a second agent in")
     await audit.expect(url, "main", {"lease.granted": entries // 2 + 1 + 2 * (rounds + 1)})
-    await audit.expect(remembering, "main", {"lease.granted": tasks + rounds + 1})
+    for _, each in remembering.values():
+        await audit.expect(each, "main", {"lease.granted": tasks + rounds + 1})
     for figure in figures.values():
         figure.per_second = None
     targets = [

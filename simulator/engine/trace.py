@@ -139,7 +139,7 @@ class Recorder:
 
 
 def state_digest(state: RoomState, last: Entry) -> str:
-    return blake2b(snapshot.dump(state, last), digest_size=8).hexdigest()
+    return blake2b(snapshot.dump(state, last, paged=False), digest_size=8).hexdigest()
 
 
 def append_to(path: str) -> Callable[[TraceEvent], object]:

@@ -9,7 +9,7 @@ from random import Random
 import pytest
 
 from roomlog.bus.spool import new_state
-from roomlog.protocol import packing, pieces, snapshot
+from roomlog.protocol import finished_tasks, packing, pieces, snapshot
 from roomlog.protocol.codec import encode
 from roomlog.protocol.finished_tasks import Pages
 from roomlog.protocol.packing import Span, in_memory
@@ -25,6 +25,7 @@ def tiny(monkeypatch):
     """So that a short log has many pages and large values, and a snapshot is read in parts."""
     monkeypatch.setattr(snapshot, "PAGE_POSITIONS", 32)
     monkeypatch.setattr(snapshot, "PAGE_LEAST", 1)
+    monkeypatch.setattr(finished_tasks, "_MOST_DEFLATED", 800)
     monkeypatch.setattr(packing, "LARGE_BYTES", 0)
     for module in (pieces, snapshot):
         monkeypatch.setattr(module, "WHOLE_BYTES", 300)
@@ -81,6 +82,7 @@ def test_only_the_page_that_is_asked_for_is_decoded():
     data = snapshot.dump(room.room, room.last)
     room.room = state = snapshot.load(data, room.last)
     assert snapshot.dump(state, room.last) == data
+    assert len(data) < 1200 * 50
     room.post("c", "lease.release", token=room.post("c", "lease.acquire", resources=["x"]).token)
     assert room.post("c", "task.complete", token=tokens[400] + 1000).code == "stale_token"
     assert "new" not in state.tasks
@@ -95,6 +97,15 @@ def test_only_the_page_that_is_asked_for_is_decoded():
     assert (len(state.tasks), [*state.pages.closed]) == (900, [1])
     assert len(state.task_of_token) == 900
     assert [task.id for task in state.tasks.values()] == [f"t{n}" for n in range(300, 1200)]
+
+
+@pytest.mark.parametrize("length", [1, 20_000])
+def test_a_page_holds_the_same_state_compressed_or_not(length):
+    room = Transcript(2)
+    finish(room, 20, "x" * length)
+    data, flat = (snapshot.dump(room.room, room.last, paged=each) for each in (True, False))
+    assert (b'"producer"' in data, b'"pages"' in flat) == (length > 1, False)
+    assert snapshot.dump(snapshot.load(data, room.last), room.last, paged=False) == flat
 
 
 def test_a_token_between_those_of_a_page_is_unknown():
