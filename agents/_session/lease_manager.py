@@ -29,6 +29,7 @@ _MOST_LAG = 0.1  # a reader that is further behind puts off its claims
 _MOST_BACKOFF = 3  # for no longer than this, so that one which is always behind still works
 
 _BACKOFF_LAGS = 4  # each pause is random, and up to so many times the lag
+_BACKOFF_SECONDS_A_MEMBER = 0.5  # but a few workers need little time to take turns
 CLOSE_TIMEOUT_SECONDS = 3.0  # how long a release is waited for; then the lease is left to lapse
 
 Phase = Literal["requested", "waiting", "held", "stopping", "release_in_flight", "released", "lost"]
@@ -165,7 +166,8 @@ class LeaseManager(Listener):
         give_up_at = self._loop.time() + _MOST_BACKOFF * length
         while (lag := self._outbox.lag) > length * _MOST_LAG:
             position, left = self._reader.state.position, give_up_at - self._loop.time()
-            pause = self._rng.random() * min(_BACKOFF_LAGS * lag, length)
+            crowd = _BACKOFF_SECONDS_A_MEMBER * len(self._reader.state.members)
+            pause = self._rng.random() * min(_BACKOFF_LAGS * lag, length, crowd)
             await asyncio.sleep(min(pause, left))
             if pause >= left or self._reader.state.position == position:  # or it has caught up
                 return

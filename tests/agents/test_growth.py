@@ -70,7 +70,7 @@ def test_workers_that_cannot_all_keep_up_claim_less_and_lose_no_lease():
             rooms = [await stack.enter_async_context(each) for each in joins]
             for _ in range(60):
                 await rooms[0].announce()
-            log.seconds = 0.01  # a message from each takes 4 s to read, and a renewal is due in 3.3
+            log.seconds = 0.009  # a message from each takes 3.6 s to read; each renews every 3.3 s
             await asyncio.gather(*(r.work(handler, lease_seconds=10, max_tasks=3) for r in rooms))
         tasks = fold(log.store.rooms["main"].entries)[0].tasks.values()
         assert [[each.outcome for each in task.history] for task in tasks] == [["completed"]] * 60
@@ -112,6 +112,22 @@ def test_a_worker_that_is_always_behind_still_claims_and_does_not_keep_ticking()
         assert len(ticks) == 1  # in the silence as it falls behind
 
     run(main(), seed=0)
+
+
+@virtual
+async def test_a_lone_worker_that_was_cut_off_claims_as_soon_as_it_has_caught_up(world):
+    async def handler(task):
+        pass
+
+    producer, worker = await world.join("producer"), await world.join("worker")
+    working = asyncio.create_task(worker.work(handler, lease_seconds=30, max_tasks=1))
+    await asyncio.sleep(1)
+    world.logs["worker"].cut = 1
+    await producer.announce()
+    await asyncio.sleep(7)
+    world.logs["worker"].cut = 0
+    async with asyncio.timeout(2):
+        assert await working == 1
 
 
 @virtual
