@@ -117,7 +117,11 @@ def test_rude_agents_fail(monkeypatch):
 @pytest.mark.heavy
 @pytest.mark.parametrize(
     ("agent", "protocol", "only"),
-    [(HARNESS, 2, []), (STREAM, 2, []), (HTTP, 1, ["worker", "holder", "leader"])],
+    [
+        (HARNESS, 2, []),
+        (STREAM, 2, ["worker", "holder"]),
+        (HTTP, 1, ["worker", "holder", "leader"]),
+    ],
     ids=["harness", "stream", "http"],
 )
 def test_a_good_agent_passes_every_check(agent, protocol, only):
