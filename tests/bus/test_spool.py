@@ -9,15 +9,16 @@ from random import Random
 
 import pytest
 
-from roomlog.bus import spool
+from roomlog.bus import MemoryLog, spool
 from roomlog.bus.history import restore
 from roomlog.bus.maintenance.compaction import compact
 from roomlog.bus.reader import Reader
 from roomlog.bus.snapshots import SnapshotWriter
 from roomlog.bus.spool import Spool, new_state
+from roomlog.gateway.dashboard import previews
 from roomlog.protocol import pieces, snapshot
 from support.logs import read_all
-from support.storage import fold, post
+from support.storage import fold, post, snapshot_of
 from support.transcript import Transcript
 
 KB = 1024
@@ -90,6 +91,28 @@ def test_a_long_life_holds_neither_the_text_nor_its_files(monkeypatch, files):
     check(room.room, range(41, 60))
     assert len(files) >= 8
     assert sum(not file.closed for file in files) <= 4
+
+
+def test_the_dashboard_shows_a_value_alike_from_a_file():
+    def shown(room):
+        finish(room, range(2))
+        places = (("payload", "t0"), ("result", "t0"), ("step", "t0", "s"))
+        brief = previews.brief(room.room.tasks["t0"].packed_payload)
+        return brief, [previews.preview(room.room, *place) for place in places]
+
+    assert shown(spilling()) == shown(Transcript())
+
+
+async def test_an_agent_leaves_pages_closed_and_a_gateway_opens_them():
+    log = MemoryLog()
+    await post(log, "room.open", protocol=2)
+    for n in range(20):
+        await post(log, "task.announce", task_id=f"t{n}")
+        await post(log, "task.cancel", task_id=f"t{n}")
+    await log.save_snapshot(41, snapshot_of(await read_all(log)))
+    async with Reader(log, agent="a") as agent, Reader(log) as gateway:
+        assert (len(agent.state.tasks), agent.state.pages.tasks) == (20, {})
+        assert (type(gateway.state.tasks), len(gateway.state.tasks)) == (dict, 20)
 
 
 def no_folder(monkeypatch):

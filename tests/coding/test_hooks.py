@@ -14,6 +14,7 @@ from roomlog.coding.hooks.commits import pre_commit
 from roomlog.coding.hooks.one_shot_client import run_one_shot
 from roomlog.coding.identity.agent import Agent
 from roomlog.coding.repository import Worktree
+from roomlog.protocol import snapshot
 from support.coding import ROOMLOG, git, hook_input, pre_edit
 
 
@@ -152,6 +153,25 @@ def test_a_hook_imports_only_what_it_needs(repo, monkeypatch):
     assert "msgspec" in first and "msgspec" not in repeated
     assert not first & {"asyncio", "logging", "pydantic", "mcp", "starlette", "subprocess"}
     assert not first & {"hashlib", "shutil", "tempfile", "roomlog.agents.values"}
+
+
+def test_an_edit_decodes_no_finished_task(repo):
+    async def finish(here):
+        for n in range(20):
+            await here.post({"type": "task.announce", "task_id": f"t{n}"})
+            await here.post({"type": "task.cancel", "task_id": f"t{n}"})
+        here.log._store.save_snapshot(here.position, snapshot.dump(here.state, here.last))
+
+    async def reserve(here):
+        assert (await here.post({"type": "lease.acquire", "resources": [f"{here.position}"]})).ok
+        return here
+
+    run_one_shot(agent(repo, "a"), finish)
+    for resumed in (False, True):  # from the room's snapshot, and then from the agent's own copy
+        assert os.path.exists(agent(repo, "b").file("trail")) == resumed
+        state = run_one_shot(agent(repo, "b"), reserve).state
+        assert (len(state.tasks), state.pages.tasks) == (20, {})
+    assert state.tasks["t3"].state == "cancelled"
 
 
 def test_hooks_that_race_have_one_winner_and_no_agent_blocks_itself(repo):

@@ -1,11 +1,12 @@
 """A large room's snapshot and state leave the gateway in pieces, and it obeys retention."""
 
 import asyncio
+import tempfile
 
 import msgspec
 import pytest
 
-from roomlog.bus import open_log
+from roomlog.bus import open_log, spool
 from roomlog.bus.history import restore
 from roomlog.bus.maintenance import admin
 from roomlog.bus.memory import wall_clock
@@ -43,6 +44,16 @@ async def test_a_snapshot_comes_in_chunks(large, a, monkeypatch):
         assert (await restore(log))[0].position == 100
         assert await log.load_base() is None
     assert max(sizes) == frames.SNAPSHOT_CHUNK_BYTES < len(large) / 2
+
+
+async def test_a_client_spools_a_large_snapshot(large, a, monkeypatch):
+    monkeypatch.setattr(spool, "MEMORY_BYTES", 2**20)
+    files, make = [], tempfile.TemporaryFile
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **how: files.append(1) or make(**how))
+    async with await open_log(a.log_url, "main") as log:
+        files.clear()
+        assert (await restore(log))[0].records["k99"].value == ["x" * 30_000]
+    assert files
 
 
 @pytest.mark.heavy
