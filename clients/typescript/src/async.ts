@@ -109,6 +109,21 @@ export class Pending {
   }
 }
 
+export class Semaphore {
+  readonly #queue: (() => void)[] = [];
+
+  constructor(private free: number) {}
+
+  /** Waits its turn, and returns the function that ends it. */
+  async enter(): Promise<() => void> {
+    if (this.free-- <= 0) await new Promise<void>((resolve) => this.#queue.push(resolve));
+    return () => {
+      this.free++;
+      this.#queue.shift()?.();
+    };
+  }
+}
+
 export function checkSeconds(options: Record<string, number | null | undefined>): void {
   for (const [name, value] of Object.entries(options)) {
     if (value != null && !(typeof value === "number" && value >= 0)) {

@@ -1,7 +1,7 @@
 // HTTP to one room: fail-over, resends under one key (A5) and reading on from an id (A6).
 
 import { randomUUID } from "node:crypto";
-import { context, now, Scope, type Signal, scoped, sleep } from "./async.js";
+import { context, ignore, now, Scope, Semaphore, type Signal, scoped, sleep } from "./async.js";
 import {
   GatewayError,
   HistoryChanged,
@@ -9,11 +9,13 @@ import {
   NotFound,
   OutcomeUnknown,
 } from "./errors.js";
-import { parse, stringify } from "./json.js";
+import { exchange } from "./http.js";
+import { stringify } from "./json.js";
 import type { Entry, Fields, Page, State, Verdict } from "./wire.js";
 
 const ANSWER_SECONDS = 3; // then the next gateway is asked, and given twice as long
-const BODY_SECONDS = 120;
+const MAX_ANSWER_SECONDS = 120;
+const AT_ONCE = 32; // requests, apart from long polls: a gateway limits each credential's
 const POLL_SECONDS = 10;
 const LIFE_SECONDS = 45; // how long a copy that is held up on the way can still take effect
 const KEY_SECONDS = LIFE_SECONDS + 55; // the room keeps a key for 60 s past that (J3)
@@ -23,6 +25,7 @@ export interface Call {
   signal?: Signal;
   /** Ride out any outage, instead of throwing after the join's `timeoutSeconds`. */
   forever?: boolean;
+  urgent?: boolean;
 }
 export type Query = Record<string, string | number | null | undefined>;
 
@@ -40,6 +43,7 @@ export class Gateway {
   readonly life = new Scope();
   lastId = "msg_0";
   lastPostAt = 0;
+  readonly #turns = new Semaphore(AT_ONCE);
   #current = 0;
   #moved = new Scope(); // ends the long polls at a gateway that has been given up
   #clockOffset = -Infinity;
@@ -97,7 +101,8 @@ export class Gateway {
     for (let place: Query = {}; ; ) {
       const asked = { ...query, ...place, limit: 1000 };
       const page = await this.get<Page>(path, asked, { signal, forever: true });
-      this.#saw(page.next, page.messages.at(-1)?.ts);
+      // Without a fingerprint, `next` may be only the id that was asked for.
+      if (page.fingerprint) this.#saw(page.next, page.messages.at(-1)?.ts);
       place = { after: page.next, fingerprint: page.fingerprint, wait: POLL_SECONDS };
       yield page;
     }
@@ -162,17 +167,19 @@ export class Gateway {
 
   #request<T>(path: string, call: Call, wait = 0, body?: string): Promise<T> {
     const request = scoped([this.life.signal, call.signal], async ({ signal }) => {
-      const deadline = now() + (call.forever ? Infinity : this.timeoutSeconds);
+      let deadline: number | undefined; // from its first turn
       let patience = ANSWER_SECONDS + (body?.length ?? 0) / 1e6;
       for (let tries = 0; ; tries++) {
         signal.throwIfAborted();
+        // A renewal never queues, or a fan-out could cost a lease.
+        const leave = wait || call.urgent ? ignore : await this.#turns.enter();
         const [current, began] = [this.#current, now()];
+        deadline ??= began + (call.forever ? Infinity : this.timeoutSeconds);
         const url = this.urls[current];
-        const seconds = wait + Math.min(patience, deadline - began);
-        const reply = await this.#fetch(`${url}/v1/rooms${path}`, body, seconds, [
-          signal,
-          wait ? this.#moved.signal : undefined,
-        ]);
+        const seconds = wait + Math.max(0.1, Math.min(patience, deadline - began));
+        const stops = [signal, wait ? this.#moved.signal : undefined];
+        const reply = await exchange(`${url}/v1/rooms${path}`, this.token, body, seconds, stops);
+        leave();
         signal.throwIfAborted();
         const { status, answer } = reply;
         if (answer?.code === "history_changed") {
@@ -185,7 +192,7 @@ export class Gateway {
         if (status >= 300 && status < 500 && status !== 408 && status !== 429) {
           throw new GatewayError(String(answer?.code ?? status), why);
         }
-        if (now() - began >= seconds) patience = Math.min(2 * patience, BODY_SECONDS);
+        if (now() - began >= seconds) patience = Math.min(2 * patience, MAX_ANSWER_SECONDS);
         if (status !== 429) this.#moveOn(current);
         const backoff = tries < this.urls.length - 1 ? 0 : Math.min(0.05 * 2 ** tries, 1);
         const pause = (status === 429 ? 1 : backoff) * (0.5 + Math.random());
@@ -204,30 +211,5 @@ export class Gateway {
     this.#current = (from + 1) % this.urls.length;
     this.#moved.abort();
     this.#moved = new Scope();
-  }
-
-  /** One try. Its `status` is 0 if no answer came. */
-  #fetch(url: string, body: string | undefined, seconds: number, signals: Signal[]) {
-    return scoped<{ status: number; answer?: Fields; why: string }>(signals, async (scope) => {
-      let status = 0;
-      scope.after(seconds, () => status || scope.abort(new Error("it is silent")));
-      scope.after(seconds + BODY_SECONDS, () => scope.abort(new Error("its answer stalled")));
-      try {
-        const response = await fetch(url, {
-          method: body ? "POST" : "GET",
-          headers: { authorization: `Bearer ${this.token}`, "content-type": "application/json" },
-          body,
-          redirect: "manual",
-          signal: scope.signal,
-        });
-        status = response.status;
-        const text = await response.text();
-        const isJson = response.headers.get("content-type")?.includes("json");
-        const why = `${new URL(url).origin} answered with HTTP ${status}, and not as a gateway`;
-        return { status, answer: isJson ? (parse(text) as Fields) : undefined, why };
-      } catch (error) {
-        return { status: 0, why: String((error as Error).cause ?? error) };
-      }
-    });
   }
 }

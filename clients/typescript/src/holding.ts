@@ -167,7 +167,7 @@ export class Holding {
     const sentAt = now();
     this.#renewFrom(sentAt);
     const renewal = { type: "lease.renew", in_reply_to: this.#request };
-    const call = { signal: this.signal, forever: true };
+    const call = { signal: this.signal, forever: true, urgent: true };
     const verdict = await this.session.gateway.post(renewal, call);
     if (!verdict.ok) this.lose(`it had ended before its renewal, ${verdict.id}`);
     this.check();

@@ -43,9 +43,10 @@ export async function join(room?: string, options: JoinOptions = {}): Promise<Ro
   if (!/^[!-~]+$/.test(token.trim())) {
     throw new RangeError("give `token` or set ROOMLOG_TOKEN: `roomlog auth issue NAME` prints one");
   }
+  if (!/^[\w-]+$/.test(name)) throw new RangeError(`${JSON.stringify(name)} is not a room's name`);
   checkSeconds({ timeoutSeconds });
   const bases = urls.map((each) => each.trim().replace(/\/+$/, ""));
-  const gateway = new Gateway(bases, token.trim(), encodeURIComponent(name), timeoutSeconds);
+  const gateway = new Gateway(bases, token.trim(), name, timeoutSeconds);
   const agent = await gateway.agent();
   await gateway.post({ type: "member.join", capabilities });
   return new Room(new Session(gateway, name, agent, [...capabilities], await gateway.state()));

@@ -2,6 +2,7 @@
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
+import { createServer } from "node:http";
 import { describe, it } from "node:test";
 import { setTimeout } from "node:timers/promises";
 import * as roomlog from "roomlog";
@@ -213,6 +214,9 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
       await ns(2, room.messages(["chat", "a,*"], { after: first, includeOwn: true })),
       [3, 4],
     );
+    const signal = AbortSignal.timeout(500);
+    await assert.rejects(take(1, room.messages([], { after: "msg_ffff", signal })), DOMException);
+    await room.send("chat"); // an id from the future is not taken for a rewritten history
     const rest = take(1, room.messages("none"));
     await room.leave();
     assert.deepEqual(await rest, []);
@@ -222,7 +226,20 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
   test("a bad join says what is wrong", 1, async (room) => {
     await assert.rejects(join(room.name, { token: "rl_wrong" }), { code: "unauthorized" });
     await assert.rejects(join(room.name, { url: "ws://127.0.0.1" }), /ROOMLOG_GATEWAY/);
-    await assert.rejects(join("no/such"), roomlog.RoomlogError);
+    await assert.rejects(join("no/such"), /not a room's name/);
+  });
+
+  test("it passes over a proxy that has lost its gateway, or gives up", 2, async (room) => {
+    const proxy = createServer((_, response) => response.writeHead(502).end("<html>")).unref();
+    await once(proxy.listen(0, "127.0.0.1"), "listening");
+    const url = `http://127.0.0.1:${Object(proxy.address()).port}`;
+    await assert.rejects(join(room.name, { url, timeoutSeconds: 0.5 }), { name: "LogUnreachable" });
+    await (await join(room.name, { url: [url, `${process.env.ROOMLOG_GATEWAY}/`] })).leave();
+  });
+
+  test("more calls than it sends at once all get their turn", 2, async (room) => {
+    const ids = await Promise.all(Array.from({ length: 80 }, () => room.send("chat")));
+    assert.equal(new Set(ids).size, 80);
   });
 
   if (protocol === 1) {

@@ -1,0 +1,50 @@
+// One HTTP exchange. Node's `fetch` would take about three times the CPU.
+
+import http, { type IncomingMessage } from "node:http";
+import https from "node:https";
+import { type Signal, scoped } from "./async.js";
+import { parse } from "./json.js";
+import type { Fields } from "./wire.js";
+
+const BODY_SECONDS = 120;
+
+/** `status` is 0 if no answer came. `why` is for a reply that has no `answer`. */
+export interface Reply {
+  status: number;
+  answer?: Fields;
+  why: string;
+}
+
+/** A POST if there is a `body`. The answer must begin within `seconds`. */
+export function exchange(
+  url: string,
+  token: string,
+  body: string | undefined,
+  seconds: number,
+  signals: Signal[],
+): Promise<Reply> {
+  return scoped(signals, async (scope) => {
+    let status = 0;
+    try {
+      scope.signal.throwIfAborted();
+      const response = await new Promise<IncomingMessage>((resolve, reject) => {
+        const method = body ? "POST" : "GET";
+        const headers = { authorization: `Bearer ${token}`, "content-type": "application/json" };
+        const request = (url.startsWith("https") ? https : http).request(url, { method, headers });
+        request.on("response", resolve).on("error", reject).end(body);
+        const end = (why: string) => request.destroy(new Error(why));
+        scope.on(scope.signal, () => end("it was given up"));
+        scope.after(seconds, () => status || end("it is silent"));
+        scope.after(seconds + BODY_SECONDS, () => end("its answer stalled"));
+      });
+      status = response.statusCode ?? 0;
+      let text = "";
+      for await (const chunk of response.setEncoding("utf8")) text += chunk;
+      const isJson = response.headers["content-type"]?.includes("json");
+      const why = `${new URL(url).origin} answered with HTTP ${status}, and not as a gateway`;
+      return { status, answer: isJson ? (parse(text) as Fields) : undefined, why };
+    } catch (error) {
+      return { status: 0, why: Object(error).message || String(Object(error).code) };
+    }
+  });
+}
