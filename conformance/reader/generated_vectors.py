@@ -161,7 +161,7 @@ def _results() -> Vector:
 
 
 def _keys() -> Vector:
-    name = "a sender's keys stop its claims at the allowance, and all at twice that"
+    name = "a sender's keys stop its claims at the allowance, and new work at twice that"
     script = _Script(name, "O6", "J7", protocol=2, max_bytes=5000, remember_seconds=10)
     claim, tick = {"type": "task.claim"}, {"type": "room.tick"}
 
@@ -203,6 +203,26 @@ def _keys() -> Vector:
     keyed({**tick, "from": "b"}, _applied())
     script.add({**tick, "idempotency_key": "msg_5"}, _applied(id="msg_5", duplicate=True))
     script.now = "2030-01-01T00:00:09.999999Z"
+    keyed(tick, _FULL)
+    # These pass, to be refused by their own rules: the token is live, but is no task's.
+    held = {"token": _FIRST_TOKEN}
+    step = {"type": "task.step", "step": "s", **held}
+    keyed({**step, "status": "started"}, _FULL)
+    keyed({**step, "status": "succeeded"}, _STALE)
+    keyed({"type": "task.wait", "seconds": 1, **held}, _STALE)
+    keyed({"type": "task.complete", **held}, _STALE)
+    keyed({"type": "task.fail", "error": "e", **held}, _STALE)
+    keyed({"type": "lease.release", "in_reply_to": "msg_1"}, {"ok": False, "code": "no_lease"})
+    for _ in range(2):  # its key is not kept
+        script.add({"type": "lease.renew", "idempotency_key": "again", **held}, _applied())
+    script.add({"type": "member.join", "candidate": True}, _applied())
+    seat = {"token": _FIRST_TOKEN + 9_999_999, "lease_seconds": 15}
+    request = {"request": script.next_id, "holder": "a", "epoch": 1, "token": seat["token"]}
+    elected = _applied(epoch=1, elected=True, **seat)
+    events = [{"type": "lease.granted", **request, **seat}]
+    keyed({"type": "coordinator.heartbeat", "epoch": 1}, {**elected, "events": events})
+    events = [{"type": "lease.released", **request}]
+    keyed({"type": "coordinator.resign", "epoch": 1}, _applied(epoch=1, events=events))
     keyed(tick, _FULL)
     script.now = "2030-01-01T00:00:10.000000Z"
     for _ in range(17):

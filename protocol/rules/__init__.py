@@ -133,7 +133,7 @@ def _judge_message(room: RoomState, entry: Entry, message: wire.Message) -> Verd
     elif (verdict := _RULES[kind](room, sender, message)).ok:
         hops.note(room, hops_left)
         verdict.hops = hops_left
-    if key is not None and verdict.ok:
+    if key is not None and verdict.ok and not space.keys_full(room, sender, space.WORK_IN_HAND):
         remember = room.settings.remember
         keep_for = remember if time_left is None else min(remember, time_left + GRACE)
         body = entry.body

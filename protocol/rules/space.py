@@ -28,6 +28,15 @@ KEY_WEIGHT = 256
 LEAST_KEY_ALLOWANCE = 2**26
 SHORT_ERROR = 256
 _SHOW_A_TASK = (wire.TaskClaim, wire.TaskAck)
+_KEEP_OR_FINISH = (
+    wire.LeaseRenew,
+    wire.LeaseRelease,
+    wire.TaskWait,
+    wire.TaskComplete,
+    wire.TaskFail,
+    wire.CoordinatorHeartbeat,
+    wire.CoordinatorResign,
+)
 
 
 def refuse(room: RoomState, sender: str, message: wire.Message) -> Verdict | None:
@@ -37,14 +46,33 @@ def refuse(room: RoomState, sender: str, message: wire.Message) -> Verdict | Non
     if room.keys.weights.get(sender, 0) < LEAST_KEY_ALLOWANCE or message.idempotency_key is None:
         return None
     share = NEW_WORK if type(message) in _SHOW_A_TASK else WORK_IN_HAND
-    most = share * max(room.max_bytes, LEAST_KEY_ALLOWANCE)
-    if room.keys.weights[sender] < most or room.keys.weight_of(sender, room.clock) < most:
+    if _keeps_or_finishes(message) or not keys_full(room, sender, share):
         return None
+    most = share * key_allowance(room)
     detail = (
         f"the idempotency keys of {sender} have reached the limit of {most:,} bytes; "
         "wait for some to end, and give messages an `expires_at` so that they end sooner"
     )
     return room.refuse("limit_exceeded", detail)
+
+
+def key_allowance(room: RoomState) -> int:
+    return max(room.max_bytes, LEAST_KEY_ALLOWANCE)
+
+
+def keys_full(room: RoomState, sender: str, share: int) -> bool:
+    weight = room.keys.weights.get(sender, 0)
+    if weight < LEAST_KEY_ALLOWANCE:
+        return False
+    most = share * key_allowance(room)
+    return weight >= most and room.keys.weight_of(sender, room.clock) >= most
+
+
+def _keeps_or_finishes(message: wire.Message) -> bool:
+    """A refusal would cost a lease or a result, and a repeat does no harm without its key."""
+    if isinstance(message, wire.TaskStep):
+        return message.status == "succeeded"
+    return type(message) in _KEEP_OR_FINISH
 
 
 def _deletes(message: wire.Message) -> bool:

@@ -14,6 +14,8 @@ from plain_waits import Waits
 # J1: the order of kinds of deadline.
 KINDS = ("request", "expiry", "backoff", "decision", "barrier", "wait", "way")
 NEW_WORK = ("task.announce", "task.signal", "decision.propose", "barrier.open")
+FINISHING = {"lease.renew", "lease.release", "task.wait", "task.complete", "task.fail"}
+FINISHING |= {"coordinator.heartbeat", "coordinator.resign"}
 IN_HAND = [
     "task.step",
     "task.update",
@@ -154,7 +156,10 @@ class Room(Leases, Tasks, Waits, Agreement):
             own = [each for name, each in self.keys.items() if name[0] == self.sender]
             weight = sum(each.weight for each in own if self.now < each.until)
             allowance = max(self.max_bytes, 2**26) * (1 if shows_task else 2)
-            refuse_if(weight >= allowance, "limit_exceeded")
+            succeeded = message["type"] == "task.step" and message["status"] == "succeeded"
+            if weight >= allowance:
+                refuse_if(not succeeded and message["type"] not in FINISHING, "limit_exceeded")
+                key = (self.sender, None)
         verdict = {"id": f"msg_{self.position:x}", "ok": True, "code": "applied"}
         if counted:
             verdict["hops"] = self.hops_of(message)
