@@ -85,7 +85,7 @@ class Branches(TaskPart):
         for failure in tuple(self._failures.values()):
             if (note := failure.note) is not None and not failure.on_branch:
                 failure.on_branch = note.went_on_to == name
-                if new and not note.exact:
+                if new and not note.exact and not failure.on_branch:
                     await self._park(failure.step, note, f"this attempt went on to step {name}")
 
     async def enter(self, name: str, steps: Mapping[str, KeptStep]) -> None:
@@ -167,9 +167,13 @@ def _fits(value: object) -> bool:
 
 
 def _note_in(step: KeptStep) -> Caught | None:
-    if step.status != "succeeded":
+    if step.status == "succeeded" or not isinstance(mark := step.result, dict):
+        return None
+    # Another language may use the other keys in its own way (spec section 14).
+    shared = {key: mark[key] for key in ("error", "went_on_to", "call") if key in mark}
+    for fields in (mark, shared):
         with suppress(msgspec.ValidationError):
-            note = msgspec.convert(step.result, Caught)
+            note = msgspec.convert(fields, Caught)
             note.exact &= bool(note.kind)
             return note
     return None

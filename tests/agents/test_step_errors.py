@@ -122,6 +122,29 @@ async def test_an_error_that_cannot_be_made_again_parks_rather_than_change_branc
     assert shop.done == ["card", "invoice", "card"]
 
 
+@pytest.mark.parametrize("own", [{}, {"kind": 7, "args": [[]]}, {"attributes": {"cause": {}}}])
+@virtual
+async def test_an_error_that_another_language_caught_keeps_the_handler_on_its_branch(world, own):
+    room, shop = await world.join("other"), Shop(OSError())
+    handle = await room.announce()
+    token = (await room.post({"type": "task.claim", "lease_seconds": 1})).token
+    # That worker logs its mark, and dies before the step that it names has started.
+    mark = {"error": "Error: declined", "went_on_to": "invoice", **own}
+    step = {"step": "card", "status": "failed", "result": mark}
+    assert (await room.post({"type": "task.step", "token": token, **step})).ok
+
+    async def handler(task):
+        try:
+            await task.step("card", shop.card)
+        except Exception as error:
+            await task.step("invoice", shop.do, "invoice")
+            return str(error)
+
+    await (await world.join("w")).work(handler, max_tasks=1)
+    assert (world.state.tasks[handle.id].state, shop.done) == ("completed", ["invoice"])
+    assert await handle.result() == "Error: declined"
+
+
 @pytest.mark.parametrize(("second_limit", "state"), [(3, "completed"), (None, "parked")])
 @virtual
 async def test_a_step_that_the_handler_timed_out_is_not_run_again(world, second_limit, state):
