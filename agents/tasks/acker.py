@@ -4,7 +4,7 @@ import asyncio
 
 from roomlog.agents._session.lease_manager import LeaseManager
 from roomlog.agents._session.outbox import Outbox
-from roomlog.agents.values import compose
+from roomlog.agents.values import Fields, compose
 from roomlog.bus.reader import Listener, Reader
 from roomlog.protocol import messages as wire
 from roomlog.protocol.entry import message_id
@@ -48,15 +48,21 @@ class ClaimAcker(Listener):
         ack = compose(wire.TaskAck, task_id=task.id, in_reply_to=message_id(request))
         patience = state.settings.liveness_timeout / SECOND
         if task.producer == self._agent:
-            self._outbox.send_nowait(ack, patience, self._acked)
+            self._send(ack, patience)
         elif seat := next((h for h in self._leases.holdings.values() if h.kind == "seat"), None):
             if overdue or not state.is_live(task.producer, state.clock):
                 ack |= {"epoch": seat.epoch, "token": seat.token}
-                self._outbox.send_nowait(ack, patience, self._acked)
+                self._send(ack, patience)
             else:
                 asyncio.get_running_loop().call_later(patience / 3, self._consider, request, True)
 
-    def _acked(self, verdict: Verdict, sent_at: float) -> None:
-        if verdict.ok and verdict.task_id is not None:
-            patience = self._reader.state.settings.liveness_timeout / SECOND
-            self._outbox.send_nowait(compose(wire.TaskClosed, task_id=verdict.task_id), patience)
+    def _send(self, ack: Fields, patience: float) -> None:
+        def answered(verdict: Verdict, sent_at: float) -> None:
+            if verdict.ok and verdict.task_id is not None:
+                closed = compose(wire.TaskClosed, task_id=verdict.task_id)
+                self._outbox.send_nowait(closed, patience)
+            elif verdict.code == "limit_exceeded" and ack["idempotency_key"] is not None:
+                # Its keys are full (rule O6), and every worker would wait. An ack needs none.
+                self._send(ack | {"idempotency_key": None, "expires_at": None}, patience)
+
+        self._outbox.send_nowait(ack, patience, answered)

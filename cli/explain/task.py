@@ -29,6 +29,7 @@ from roomlog.protocol.entry import message_id
 from roomlog.protocol.indexes.ready_tasks import priority_in_line, rank
 from roomlog.protocol.messages import TaskAck
 from roomlog.protocol.model import Task
+from roomlog.protocol.rules import space
 from roomlog.protocol.rules.task_states import ancestors, failed_dependencies
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.times import SECOND
@@ -122,6 +123,11 @@ def _open(found: Explanation, state: RoomState, task: Task, now: int) -> str:
     if len(owed) <= 1:  # a run of `roomlog work` is one step; with more owed it could only fail
         worker = remedies.work(task.capabilities, next(iter(owed), None), task.name)
         found.suggest("To start a worker for it", worker)
+    if full := [name for name in able if space.keys_full(state, name, space.NEW_WORK)]:
+        found.details.append(
+            f"the idempotency keys of {listed(full)} have reached their limit, which stops claims "
+            "until some end; a message with an `expires_at` frees its key sooner"
+        )
     if able:
         if task.name is None and all(live[name].names for name in able):
             found.details.append("it has no name, and a pool of named handlers does not take it")

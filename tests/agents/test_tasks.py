@@ -5,6 +5,7 @@ import pytest
 from pydantic import BaseModel
 
 from roomlog.agents import GiveUp, TaskFailed
+from roomlog.protocol.rules import space
 from support.world import forever, virtual
 
 
@@ -93,6 +94,21 @@ async def test_the_coordinator_acks_for_a_producer_that_is_gone(world):
     world.spawn("w", lambda room: room.work(double))
     async with (await world.join("boss")).lead() as leader, asyncio.timeout(5):
         assert await leader.task("t").result() == 4
+
+
+@virtual
+async def test_a_producer_whose_keys_are_full_still_acks(world, monkeypatch):
+    monkeypatch.setattr(space, "LEAST_KEY_ALLOWANCE", 1)
+    opening = b'{"type":"room.open","protocol":2,"max_bytes":8192}'
+    await world.server.connect().append("z", opening)
+    room = await world.join("p")
+    handle = await room.announce(2, ack="producer")
+    for _ in range(32):
+        await room.send("note")
+    world.spawn("w", lambda room: room.work(double))
+    async with asyncio.timeout(5):
+        assert await handle.result() == 4
+    assert [verdict.code for _, verdict in world.said("task.ack")] == ["limit_exceeded", "applied"]
 
 
 @virtual

@@ -4,12 +4,14 @@ import os
 
 import pytest
 
+from roomlog.agents._session.presence import WORKER
 from roomlog.cli.explain import explain
+from roomlog.cli.explain.task import explain_task
 from roomlog.cli.lookup import names_of
 from roomlog.protocol import snapshot
 from roomlog.protocol.codec import encode
 from roomlog.protocol.entry import Entry, message_id
-from roomlog.protocol.rules import judge
+from roomlog.protocol.rules import judge, space
 from roomlog.protocol.state import RoomState
 from roomlog.simulator.hostile import hostile_log
 from support.shell import in_seconds
@@ -106,6 +108,25 @@ def test_an_open_task_names_the_lease_or_the_worker_that_it_lacks(cli):
     command = found["remedies"][0]["command"].replace("YOUR_COMMAND", "echo done")
     cli.start("-c", f"exec {command}", program="sh")
     assert cli.ok("wait", "t").out == "done\n"
+
+
+def test_an_open_task_names_the_worker_whose_keys_are_full(monkeypatch):
+    monkeypatch.setattr(space, "LEAST_KEY_ALLOWANCE", 1)
+    state = RoomState()
+
+    def post(kind, **fields):
+        return judge(state, Entry(state.position + 1, "w", 1, encode({"type": kind, **fields})))
+
+    def details():
+        return " ".join(explain_task(state, state.tasks["t"], state.clock).details)
+
+    post("room.open", protocol=2, max_bytes=512)
+    post("task.announce", task_id="t")
+    post("member.join", capabilities=[WORKER], idempotency_key="1")
+    assert "keys" not in details()
+    post("room.tick", idempotency_key="2")
+    assert post("task.claim", idempotency_key="3").verdict.code == "limit_exceeded"
+    assert "the idempotency keys of w have reached their limit" in details()
 
 
 def test_a_backlog_is_explained_once(cli):

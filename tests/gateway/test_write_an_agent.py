@@ -17,6 +17,9 @@ PAGE = (Path(__file__).parents[2] / "docs/how-to/write-an-agent.md").read_text()
 def test_each_command_prints_what_the_guide_shows(tmp_path):
     script = "".join(re.findall(r"^```sh\n(.*?)^```", PAGE, re.MULTILINE | re.DOTALL))
     shown = re.findall(r"^# (.+)", script, re.MULTILINE)
+    # A task that is announced in this way must wait for a worker, however long that takes.
+    script += "get 'messages?after=msg_1&type=task.announce' | jq -c '[.messages[].expires_at]'"
+    shown.append("[null,null]")
     log_url = f"sqlite://{tmp_path}/rooms.db"
     with gateway_process(log_url) as gateway:
         env = os.environ | {

@@ -142,3 +142,14 @@ def test_a_snapshot_and_an_export_at_every_entry_change_no_verdict(topic):
             data = snapshot.dump(restored, entry)
             assert data == snapshot.dump(straight, entry), vector.name
             restored = snapshot.load(data, entry)
+
+
+def test_a_snapshot_keeps_the_weight_of_each_key():
+    (case,) = [case for case in CASES if case.group == "limits" and "O6" in case.rules]
+    room = RoomState()
+    for line, expected in zip(case.lines, case.verdicts, strict=True):
+        entry = from_line(line)
+        verdict = judge(room, entry).verdict
+        assert not difference(expected, msgspec.json.decode(msgspec.json.encode(verdict)))
+        if verdict.code == "limit_exceeded":
+            room = snapshot.load(snapshot.dump(room, entry), entry)
