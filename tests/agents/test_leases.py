@@ -211,8 +211,18 @@ async def test_a_grant_that_is_still_unread_is_released_before_leaving(world, er
                 await room.lease("x", lease_seconds=1000)
         world.loop.call_later(0.1, setattr, world.logs["a"], "deaf", 0)
     types = [judged.message.__struct_config__.tag for judged in world.replay()[1]]
-    assert types.index("lease.release") < types.index("member.leave")
+    assert types.index("room.tick") < types.index("lease.release") < types.index("member.leave")
     assert not world.state.leases
+
+
+@virtual
+async def test_an_unread_grant_delays_leaving_by_3_seconds_at_most(world):
+    async with world.joined("a", timeout_seconds=1) as room:
+        world.logs["a"].deaf = 1
+        with pytest.raises(LogUnreachable):
+            await room.lease("x", lease_seconds=1000)
+        began = world.loop.time()
+    assert world.loop.time() - began == pytest.approx(3, abs=0.1)
 
 
 @virtual
