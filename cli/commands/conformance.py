@@ -147,6 +147,7 @@ def _check_agent(args: argparse.Namespace) -> Report:
         raise ValueError("--save is for readers; with --agent, --json shows each failure's lines")
     checks = choose(CHECKS, args.only or (), args.protocol, args.gateway)
     done: list[Result] = []
+    received: list[int] = []  # signals
 
     def show_progress(result: Result) -> None:
         done.append(result)
@@ -166,13 +167,20 @@ def _check_agent(args: argparse.Namespace) -> Report:
     async def until_terminated() -> list[Result]:
         """The agents have sessions of their own, so they would outlive a kit that just died."""
         task = asyncio.create_task(checking)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+
+        def end(number: int) -> None:
+            received.append(number)
+            task.cancel()
+
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under `nohup`
+                asyncio.get_running_loop().add_signal_handler(number, end, number)
         return await task
 
     try:
         return Report(args.agent, asyncio.run(until_terminated()), args.protocol)
     except asyncio.CancelledError:
-        raise SystemExit(128 + signal.SIGTERM) from None
+        raise SystemExit(128 + received[0]) from None
     finally:
         _set_status_line("")
 
