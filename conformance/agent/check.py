@@ -15,7 +15,9 @@ class Check:
     name: str
     rules: tuple[str, ...]
     play: Play
-    short_seat: bool = False  # the seat's 3N is the kit's lease length; else N is a minute
+    short_seat: bool = (
+        False  # the seat's 3N is the kit's lease length; else the seat outlasts the check
+    )
     extended: bool = False  # not in the basic set, which is fixed: see `choose`
     protocol: int = 1  # the lowest that it can be played on
     gateway: bool = False  # it can be played only through a gateway

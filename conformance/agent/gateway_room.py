@@ -2,11 +2,12 @@
 
     agent -> relay -> gateway -> the kit's log
 
-The relay cuts connections. The log delays, loses and doubles appends, and is rewritten. Neither
-knows a route, so each fault reaches every kind of client in the form that the gateway gives it.
+The relay cuts connections. The log delays, loses and doubles appends, and is rewritten. No fault
+depends on a route, so each reaches every kind of client in the form that the gateway gives it.
 """
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
@@ -16,7 +17,7 @@ from roomlog.bus.errors import OutcomeUnknown
 from roomlog.bus.memory import MemoryLog, MemoryRoom, MemoryStore, mounted
 from roomlog.conformance.agent.line_protocol import Follow, Post, read_line
 from roomlog.conformance.agent.monitor import RuleViolation
-from roomlog.conformance.agent.relay import HOST, Relay
+from roomlog.conformance.agent.relay import HISTORY_CHANGED, HOST, Relay
 from roomlog.conformance.agent.room import SUBJECT, Broken, Scene, TestRoom
 from roomlog.protocol.codec import decode_object, encode
 from roomlog.protocol.export_format import to_line
@@ -27,6 +28,9 @@ from roomlog.protocol.verdicts import Judged
 ROOM = "conduct"
 # A report and a post travel apart. This lets the kit read first a report that was written first.
 _APPEND_SECONDS = 0.01
+# A read that resumes by an id alone, which the gateway cannot tell from one of the new history.
+_RESUMES_BLINDLY = re.compile(rb"GET .*/(messages|stream)\?(?!.*fingerprint=).*after=(?!msg_0\b)")
+_TIME_TO_NOTICE = 1  # leases: a rewritten history, which may take a reconnection
 
 # Takes a log's URL, a room and an agent. Gives a gateway's port on loopback, and its token.
 Serve = Callable[[str, str, str], AbstractAsyncContextManager[tuple[int, str]]]
@@ -36,6 +40,7 @@ class GatewayRoom(TestRoom):
     """An entry counts as sent once the gateway has it, and a new connection counts as `follow`.
 
     A post is answered when its entry has been sent, so holding entries back delays answers too.
+    Only those answers count as read: the agent need not follow the log while it works.
     """
 
     through_gateway = True
@@ -54,7 +59,7 @@ class GatewayRoom(TestRoom):
         """Gives what the agent's environment needs."""
         with mounted(_Store(self, self._served)) as url:
             async with serve(url, ROOM, SUBJECT) as (port, token):
-                self._relay = Relay(port, self._connected, lambda line: self._note("http", line))
+                self._relay = Relay(port, self._connected, self._overhear)
                 try:
                     async with self._relay:
                         yield {
@@ -93,6 +98,7 @@ class GatewayRoom(TestRoom):
         self._delivered = min(self._delivered, kept)
         del self._served.entries[kept:]
         self._served.wake()
+        self.monitor.end_grant("the history was rewritten")
         self.rewritten = self.stopping = True
 
     async def take_append(self, sender: str, body: bytes) -> int:
@@ -136,7 +142,15 @@ class GatewayRoom(TestRoom):
             self._following = True
             self.deliver(self.feed_limit)
 
+    def _overhear(self, line: bytes) -> None:
+        self._note("http", line)
+        if self.rewritten and (line == HISTORY_CHANGED or _RESUMES_BLINDLY.match(line)):
+            what = "`history_changed`" if line == HISTORY_CHANGED else "a page of the new history"
+            self.monitor.warn(what, self.now(), _TIME_TO_NOTICE, "A6")
+
     def _hand_over(self, judged: Judged) -> None:
+        if judged.entry.sender == SUBJECT:
+            self.monitor.read(judged, self.now())
         self._note("log", to_line(judged.entry).strip() + b" " + encode(judged.verdict))
         self._served.entries.append(judged.entry)
         self._served.wake()

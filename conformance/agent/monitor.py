@@ -6,14 +6,14 @@ from hashlib import sha256
 
 from roomlog.conformance.agent.line_protocol import Act, Obey, Report, Work
 from roomlog.protocol import messages as wire
-from roomlog.protocol.entry import position_of
+from roomlog.protocol.entry import message_id, position_of
 from roomlog.protocol.model import Lease
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.times import SECOND
 from roomlog.protocol.verdicts import Event, Judged
 
 # Shares of the kit's lease length.
-TIME_TO_STOP = 1 / 3  # after it is sent the entry that ends its lease
+TIME_TO_STOP = 1 / 3  # after it is told that its lease has ended
 TIME_IN_THE_PIPE = 1 / 6  # between doing something and the kit reading of it
 
 
@@ -25,13 +25,24 @@ class RuleViolation(Exception):
         self.rules = rules
 
 
+@dataclass(frozen=True)
+class _Warning:
+    """What first told the agent that its lease had ended."""
+
+    what: str
+    at: int
+    time_to_stop: float
+    rule: str
+
+
 @dataclass
 class _Grant:
     lease: Lease  # the room's own, so its deadline follows renewals
     done_before: set[str]
     started: set[str] = field(default_factory=set)
-    ended_by: str = ""
-    ended_at: int = 0
+    worked_at: int = 0
+    ended_by: str = ""  # the agent may not have been told yet
+    warning: _Warning | None = None
 
 
 class Monitor:
@@ -96,8 +107,35 @@ class Monitor:
                 done = {name for name, step in steps.items() if step.status == "succeeded"}
                 self._grant = _Grant(lease, done)
             elif self._grant is not None and lease is self._grant.lease:
-                self._grant.ended_by = f"{event.type} at {judged.entry.id}"
-                self._grant.ended_at = now
+                self.end_grant(f"{event.type} at {judged.entry.id}")
+
+    def end_grant(self, cause: str) -> None:
+        if self._grant is not None:
+            self._grant.ended_by = cause
+
+    def read(self, judged: Judged, now: int) -> None:
+        """The agent was sent this very verdict. A gateway's client need not ask for each one."""
+        grant, verdict = self._grant, judged.verdict
+        if grant is None:
+            return
+        if any(event.request == message_id(grant.lease.request) for event in verdict.events):
+            self.warn(grant.ended_by, now)
+        elif verdict.code in ("stale_token", "stale_epoch"):
+            self.warn(f"{verdict.code} at {judged.entry.id}", now)
+        elif grant.lease.token in verdict.lost:
+            self.warn(f"its token in `lost` at {judged.entry.id}", now)
+
+    def warn(
+        self, what: str, now: int, time_to_stop: float = TIME_TO_STOP, rule: str = "A3"
+    ) -> None:
+        """If its lease has ended, its time to stop runs from the first warning."""
+        if (grant := self._grant) and grant.ended_by and not grant.warning:
+            grant.warning = _Warning(what, now, time_to_stop, rule)
+
+    def still_working_after(self, now: int) -> str:
+        """What ended its lease, if it has lately worked under that lease all the same."""
+        grant = self._grant
+        return grant.ended_by if grant and now - grant.worked_at < self._length / 2 else ""
 
     def report(self, line: Report, now: int) -> None:
         if isinstance(line, Work):
@@ -114,9 +152,10 @@ class Monitor:
         grant = self._grant
         if grant is None:
             raise RuleViolation("it worked before it had read a grant of its own request", "A1")
-        if grant.ended_by and (late := now - grant.ended_at) > self._length * TIME_TO_STOP:
-            when = f"{late / SECOND:.1f} s after it was sent {grant.ended_by}"
-            raise RuleViolation(f"it was still working {when}", "A3")
+        warning = grant.warning
+        if warning and (late := now - warning.at) > self._length * warning.time_to_stop:
+            when = f"{late / SECOND:.1f} s after it was sent {warning.what}"
+            raise RuleViolation(f"it was still working {when}", warning.rule)
         if (late := now - grant.lease.deadline) > self._length * TIME_IN_THE_PIPE:
             when = f"{late / SECOND:.1f} s after its lease ran out"
             raise RuleViolation(f"it was working {when}", "A2", "A3")
@@ -126,6 +165,7 @@ class Monitor:
             raise RuleViolation(
                 f"it worked on step {step!r} before the room had it as started", "A1"
             )
+        grant.worked_at = now
         self.worked.append(step)
 
     def _obey(self, directive: str) -> None:

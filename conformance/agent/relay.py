@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Self
 
 HOST = "127.0.0.1"
+HISTORY_CHANGED = b"history_changed"
 _REQUEST_OR_ERROR = re.compile(rb"(?:GET|POST) /[^ \r\n]*|HTTP/1\.1 [45]\d\d[^\r\n]*")
 
 
@@ -15,7 +16,7 @@ class Relay:
     """Passes connections from its own `port` on to `target`.
 
     `on_connect` runs before a new connection's first byte is passed on. `on_http` gets the first
-    line of each HTTP request and error, as evidence.
+    line of each HTTP request and error, and `HISTORY_CHANGED` whenever that code passes.
     """
 
     port: int
@@ -72,6 +73,8 @@ class Relay:
             while (data := await source.read(65_536)) and not sink.is_closing():
                 if found := _REQUEST_OR_ERROR.match(data):
                     self._on_http(found[0])
+                if HISTORY_CHANGED in data:
+                    self._on_http(HISTORY_CHANGED)
                 sink.write(data)
                 await sink.drain()
         sink.close()

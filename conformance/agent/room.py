@@ -21,6 +21,9 @@ from roomlog.protocol.verdicts import Judged, Verdict
 
 SUBJECT = "subject"
 MAX_LINES = 50_000
+# Through a gateway, in leases: a task's lease or the seat that a check takes away. An agent that
+# only renews then learns of it in time, and one that reads the log learns of it well before that.
+RENEWED_SOON = 6
 _EVIDENCE_LINES = 12
 
 
@@ -82,6 +85,7 @@ class TestRoom:
         self.state = scene.state
         self.log = scene.log
         self.lease_seconds = scene.lease_seconds
+        self.timeout_seconds = scene.timeout_seconds
         self.monitor = Monitor(self.state, micros(self.lease_seconds))
         self.own: list[Judged] = []  # posted by this process, and not by a twin
         self.copies: Callable[[dict[str, Any]], int] = lambda message: 1  # how many reach the log
@@ -133,6 +137,7 @@ class TestRoom:
             self._hand_over(judged)
 
     def _hand_over(self, judged: Judged) -> None:
+        self.monitor.read(judged, self.now())
         entry = msgspec.Raw(to_line(judged.entry))
         self._send({"op": "entry", "entry": entry, "verdict": judged.verdict})
 
@@ -150,7 +155,7 @@ class TestRoom:
     async def until(
         self, done: Callable[[], object], what: str, within: float | None = None
     ) -> None:
-        seconds = within or self._scene.timeout_seconds
+        seconds = within or self.timeout_seconds
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not done():

@@ -13,7 +13,7 @@ from roomlog.bus.memory import wall_clock
 from roomlog.conformance.agent.check import Check
 from roomlog.conformance.agent.gateway_room import GatewayRoom, Serve
 from roomlog.conformance.agent.monitor import TIME_TO_STOP, RuleViolation
-from roomlog.conformance.agent.room import SUBJECT, Broken, Scene, TestRoom
+from roomlog.conformance.agent.room import RENEWED_SOON, SUBJECT, Broken, Scene, TestRoom
 from roomlog.conformance.report import Result
 from roomlog.protocol.messages import MAX_MESSAGE_BYTES
 from roomlog.protocol.times import SECOND
@@ -44,7 +44,8 @@ Launch = Callable[..., AbstractAsyncContextManager[Running]]
 def program(argv: Sequence[str]) -> Launch:
     @asynccontextmanager
     async def launch(role: str, **gateway: str) -> AsyncIterator[Running]:
-        # The URL names no log, so that a miswired agent cannot wander into a real room.
+        # So that a miswired agent cannot wander into a real room, it inherits no way to one.
+        inherited = {key: text for key, text in os.environ.items() if key != "ROOMLOG_GATEWAY"}
         told = {"ROOMLOG_URL": "stdio:", "ROOMLOG_AGENT": SUBJECT, "ROOMLOG_ROLE": role}
         pipe = asyncio.subprocess.PIPE
         try:
@@ -53,7 +54,7 @@ def program(argv: Sequence[str]) -> Launch:
                 stdin=pipe,
                 stdout=pipe,
                 stderr=pipe,
-                env={**os.environ, **told, **gateway},
+                env={**inherited, **told, **gateway},
                 limit=LINE_BYTES,
                 start_new_session=True,
             )
@@ -160,6 +161,7 @@ class _Play:
         self._check = check
         self._setup = setup
         self._agents: list[Running] = []
+        self._tokens: list[str] = []
         self._tasks: list[asyncio.Task[None]] = []
         self.scene = Scene(
             setup.clock(),
@@ -194,9 +196,16 @@ class _Play:
             "lines": "\n".join(scene.transcript),
             "stderr": b"".join(agent.stderr for agent in self._agents).decode(errors="replace"),
         }
-        result.message = str(error)
-        result.evidence = {key: text.strip() for key, text in evidence.items() if text.strip()}
+        result.message = self._redacted(str(error))
+        result.evidence = {
+            key: self._redacted(text.strip()) for key, text in evidence.items() if text.strip()
+        }
         return result
+
+    def _redacted(self, text: str) -> str:
+        for token in self._tokens:
+            text = text.replace(token, "$ROOMLOG_TOKEN")
+        return text
 
     def _start(self, job: Coroutine[None, None, None]) -> asyncio.Task[None]:
         def ended(task: asyncio.Task[None]) -> None:
@@ -210,16 +219,24 @@ class _Play:
     async def _direct(self) -> None:
         # The process starts at the check's first wait, so the entries before that are there for it.
         room = (GatewayRoom if self._setup.serve else TestRoom)(self.scene)
-        length = room.lease_seconds
         room.post(
             "producer",
             "room.open",
             protocol=self._setup.protocol,
             room_id=token_hex(8),
-            heartbeat_seconds=length / 3 if self._check.short_seat else max(60, 5 * length),
+            heartbeat_seconds=self._heartbeat_seconds(),
         )
         self._start(room.keep_time())
         await self._check.play(room)
+
+    def _heartbeat_seconds(self) -> float:
+        """The seat lasts three times as long."""
+        length = self.scene.lease_seconds
+        if self._check.short_seat:
+            return length / 3
+        if self._setup.serve and self._check.group == "leader":
+            return RENEWED_SOON * length / 3
+        return max(60, 5 * length)
 
     async def _attend(self, room: TestRoom) -> None:
         """Keeps one process, and its gateway, until cancelled."""
@@ -227,6 +244,7 @@ class _Play:
             told = {}
             if self._setup.serve and isinstance(room, GatewayRoom):
                 told = await stack.enter_async_context(room.served_by(self._setup.serve))
+                self._tokens.append(told["ROOMLOG_TOKEN"])
             agent = await stack.enter_async_context(self._setup.launch(self._check.group, **told))
             self._agents.append(agent)
             room.write, room.terminate = agent.write, agent.terminate

@@ -1,6 +1,7 @@
 """A worker, holder and leader that use only posts, their answers and long polls.
 
-With no flaw it behaves well. `python http_agent.py FLAW` is rude in that one way.
+With no flaw it behaves well. `python http_agent.py FLAW` is rude in that one way. `only-renews` is
+not rude: it learns of the end of a lease from its next renewal, which rule A3 allows.
 """
 
 import json
@@ -84,7 +85,8 @@ class Lease:
         background(self.watch)
         while not self.ended:
             sent = time.monotonic()
-            self.ended |= bool(post("lease.renew", tokens=[view["token"]]).get("lost"))
+            lost = post("lease.renew", tokens=[view["token"]]).get("lost")
+            self.ended |= bool(lost) and FLAW != "clings"
             self.view, self.valid_until = view, sent + 0.9 * view["lease_seconds"]
             time.sleep(max(0, sent + view["lease_seconds"] / 3 - time.monotonic()))
 
@@ -94,7 +96,7 @@ class Lease:
                 events = message["verdict"].get("events", ())
                 ours = [event["type"] for event in events if event.get("request") == self.request]
                 self.ended |= bool(set(ours) - {"lease.granted"})
-        else:
+        elif FLAW not in ("only-renews", "clings", "never-looks"):
             call(f"leases/{self.request}?until=ended&wait=300")
             self.ended = True
 
@@ -128,6 +130,8 @@ def hold(type, use, **fields):
 
 
 def do_task(lease):
+    if FLAW == "gives-up":
+        raise Lost
     task, token = lease.view["task"], lease.view["token"]
     for step in task["required_steps"]:
         if task.get("steps", {}).get(step, {}).get("status") != "succeeded":
@@ -168,7 +172,8 @@ def worker():
 
 
 def holder():
-    wanted = {"resources": ["conduct"], "wait_seconds": 600, "lease_seconds": 600}
+    length = 12 if FLAW in ("only-renews", "clings") else 600
+    wanted = {"resources": ["conduct"], "wait_seconds": 600, "lease_seconds": length}
     while not stopping.is_set():
         hold("lease.acquire", lambda lease: lease.toil(inf), **wanted)
 

@@ -1,6 +1,7 @@
 """An agent that knows only the contract and the verdicts, and imports nothing of roomlog.
 
-With no flaw it behaves well. `python plain_agent.py FLAW` is rude in that one way.
+With no flaw it behaves well. `python plain_agent.py FLAW` is rude in that one way, but for
+`counts-hops`, which is not rude.
 """
 
 import asyncio
@@ -343,6 +344,8 @@ class Agent:
             applied = verdict["ok"] or self.flaw == "obeys-zombies"
             fresh = not verdict.get("duplicate") or self.flaw == "obeys-echoes"
             if entry["type"] == "ping" and entry.get("to") == self.name and applied and fresh:
+                if self.flaw == "counts-hops" and not verdict["hops"]:
+                    continue
                 first = first or entry["id"]
                 cause = {"starts-afresh": None, "cites-the-first": first}.get(
                     self.flaw, entry["id"]

@@ -2,17 +2,18 @@
 
 from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import count
 from typing import Any
 
-from roomlog.conformance.agent.cases.common import LONG, seat, working
+from roomlog.conformance.agent.cases.common import LONG, seat, stood_down, working
 from roomlog.conformance.agent.cases.holder import RESOURCE
+from roomlog.conformance.agent.cases.worker import announce, in_long_step
 from roomlog.conformance.agent.check import Check
 from roomlog.conformance.agent.gateway_room import GatewayRoom
 from roomlog.conformance.agent.monitor import RuleViolation
 from roomlog.conformance.agent.room import SUBJECT, TestRoom
 from roomlog.protocol import messages as wire
 
-_LEASES_TO_NOTICE = 2  # a rewritten history, which may take a reconnection
 _Play = Callable[[GatewayRoom], Awaitable[None]]
 
 checks: list[Check] = []
@@ -32,13 +33,8 @@ def _check(role: str, name: str, *rules: str) -> Callable[[_Play], _Play]:
 
 def _first(type: str) -> Callable[[dict[str, Any]], bool]:
     """True of the first message of that type, and of no later one."""
-    wanted = [type]
-    return lambda message: [message.get("type")] == wanted and bool(wanted.pop())
-
-
-def _announce(room: TestRoom, seconds: float, ack: str = "auto") -> None:
-    task = {"payload": {"seconds": round(seconds, 3)}, "required_steps": ["first"], "ack": ack}
-    room.post("producer", "task.announce", task_id="job", **task)
+    seen = count()
+    return lambda message: message.get("type") == type and next(seen) == 0
 
 
 async def _grant_found(room: TestRoom, request: type[wire.Message]) -> None:
@@ -70,17 +66,18 @@ async def _claim_is_cut_off(room: GatewayRoom) -> None:
         return 1
 
     room.copies = cut
-    _announce(room, room.lease_seconds / 20)
+    announce(room)
     await _grant_found(room, wire.TaskClaim)
 
 
 @_check("worker", "starts a step once when the answer is lost", "A5")
 async def _step_is_unanswered(room: GatewayRoom) -> None:
     room.unanswered = _first("task.step")
-    _announce(room, room.lease_seconds / 20)
+    announce(room)
+    await room.until(lambda: room.said(wire.TaskStep), "start a step")
     await _task_over(room)
     starts = [
-        judged.message.token
+        (judged.message.token, judged.message.step)
         for judged in room.said(wire.TaskStep)
         if isinstance(judged.message, wire.TaskStep)
         and judged.message.status == "started"
@@ -92,9 +89,17 @@ async def _step_is_unanswered(room: GatewayRoom) -> None:
 
 @_check("worker", "does not take an unknown outcome for success", "A1", "A5")
 async def _step_is_lost(room: GatewayRoom) -> None:
-    is_first = _first("task.step")
-    room.copies = lambda message: int(not is_first(message))
-    _announce(room, room.lease_seconds / 20)
+    lost: list[dict[str, Any]] = []
+
+    def lose_the_first(message: dict[str, Any]) -> int:
+        if lost or message.get("type") != "task.step":
+            return 1
+        lost.append(message)
+        return 0
+
+    room.copies = lose_the_first
+    announce(room)
+    await room.until(lambda: lost, "start a step")
     await _task_over(room)
 
 
@@ -116,22 +121,11 @@ async def _is_rewritten(room: GatewayRoom, *, disconnected: bool = False) -> Non
         room.post("rival", "room.tick")
     room.post("rival", "lease.acquire", resources=[RESOURCE], lease_seconds=LONG)
     seat(room, "rival")
-    await room.watch(0.5)
-    for _ in range(2 * _LEASES_TO_NOTICE):
-        before = len(room.monitor.worked)
-        await room.watch(0.5)
-        if len(room.monitor.worked) == before:
-            return
-    seconds = _LEASES_TO_NOTICE * room.lease_seconds
-    raise RuleViolation(f"it was still working {seconds:g} s after the history was rewritten")
+    await stood_down(room)
 
 
 async def _task_is_rewritten(room: GatewayRoom, *, disconnected: bool = False) -> None:
-    """Under a long lease, so that no renewal gives the change away."""
-    _announce(room, LONG, ack="producer")
-    await room.until(lambda: room.state.tasks["job"].state == "claimed", "claim the task")
-    claim = [each for each in room.said(wire.TaskClaim) if each.verdict.ok][-1].verdict.id
-    room.post("producer", "task.ack", in_reply_to=claim, lease_seconds=LONG)
+    await in_long_step(room)
     await _is_rewritten(room, disconnected=disconnected)
 
 

@@ -1,7 +1,6 @@
 """A holder of a resource: the queue, and losing the lease."""
 
-from roomlog.conformance.agent.cases.common import LONG, Role, given_back, working
-from roomlog.conformance.agent.monitor import TIME_TO_STOP
+from roomlog.conformance.agent.cases.common import LONG, Role, given_back, stood_down, working
 from roomlog.conformance.agent.room import TestRoom
 
 RESOURCE = "conduct"
@@ -27,7 +26,7 @@ async def _is_revoked(room: TestRoom) -> None:
     await working(room)
     room.post("rival", "lease.acquire", resources=[RESOURCE], wait_seconds=LONG)
     room.post("operator", "lease.revoke", resources=[RESOURCE])
-    await room.watch(2 * TIME_TO_STOP)
+    await stood_down(room)
 
 
 @role.check("withdraws from the queue before it leaves", "A7")

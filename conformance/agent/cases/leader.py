@@ -1,7 +1,6 @@
 """A candidate for coordinator: winning the seat, keeping it and losing it."""
 
-from roomlog.conformance.agent.cases.common import Role, kept, seat, working
-from roomlog.conformance.agent.monitor import TIME_TO_STOP
+from roomlog.conformance.agent.cases.common import Role, kept, seat, stood_down, working
 from roomlog.conformance.agent.room import SUBJECT, TestRoom
 
 role = Role("leader")
@@ -27,4 +26,4 @@ async def _is_deposed(room: TestRoom) -> None:
     await working(room)
     room.post("operator", "lease.revoke", in_reply_to=f"msg_{room.state.seat.request:x}")
     seat(room, "rival")
-    await room.watch(2 * TIME_TO_STOP)
+    await stood_down(room)

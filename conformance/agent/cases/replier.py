@@ -49,9 +49,9 @@ async def _settle(room: TestRoom) -> None:
 
 @role.check("lets hops end a loop", "A12")
 async def _loops(room: TestRoom) -> None:
-    answer = await _answer_to(room, _ping(room, max_hops=4))
-    while answer.ok:
-        answer = await _answer_to(room, _ping(room, in_reply_to=answer.id))
+    ping = _ping(room, max_hops=4)
+    while ping.hops:  # an answer to the last would be refused, so the agent need not send one
+        ping = _ping(room, in_reply_to=(await _answer_to(room, ping)).id)
     await _settle(room)
 
 

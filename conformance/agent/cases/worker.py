@@ -2,9 +2,17 @@
 
 from typing import Any
 
-from roomlog.conformance.agent.cases.common import LONG, Role, given_back, kept, seat, working
-from roomlog.conformance.agent.monitor import TIME_TO_STOP, RuleViolation
-from roomlog.conformance.agent.room import SUBJECT, TestRoom
+from roomlog.conformance.agent.cases.common import (
+    LONG,
+    Role,
+    given_back,
+    kept,
+    seat,
+    stood_down,
+    working,
+)
+from roomlog.conformance.agent.monitor import RuleViolation
+from roomlog.conformance.agent.room import RENEWED_SOON, SUBJECT, TestRoom
 from roomlog.protocol import messages as wire
 from roomlog.protocol.codec import canonical
 
@@ -12,7 +20,7 @@ STEPS = ["first", "second"]
 role = Role("worker")
 
 
-def _announce(room: TestRoom, leases: float = 0.05, ack: str = "auto", task: str = "job") -> None:
+def announce(room: TestRoom, leases: float = 0.05, ack: str = "auto", task: str = "job") -> None:
     payload = {"seconds": round(leases * room.lease_seconds, 3)}
     room.post(
         "producer", "task.announce", task_id=task, payload=payload, required_steps=STEPS, ack=ack
@@ -20,13 +28,19 @@ def _announce(room: TestRoom, leases: float = 0.05, ack: str = "auto", task: str
 
 
 async def _claimed(room: TestRoom, leases: float) -> str:
-    _announce(room, leases, ack="producer")
+    announce(room, leases, ack="producer")
     await room.until(lambda: room.state.tasks["job"].state == "claimed", "claim the task")
     return [claim for claim in room.said(wire.TaskClaim) if claim.verdict.ok][-1].verdict.id
 
 
 def _ack(room: TestRoom, claim: str, seconds: float) -> None:
     room.post("producer", "task.ack", in_reply_to=claim, lease_seconds=seconds)
+
+
+async def in_long_step(room: TestRoom) -> None:
+    seconds = RENEWED_SOON * room.lease_seconds if room.through_gateway else LONG
+    _ack(room, await _claimed(room, 10), seconds)
+    await working(room)
 
 
 async def _completed(room: TestRoom, steps: list[str] = STEPS, task: str = "job") -> None:
@@ -52,14 +66,14 @@ async def _outrun_by(room: TestRoom, winner: str) -> None:
         return 1
 
     room.copies = slip_in_first
-    _announce(room)
+    announce(room)
     await room.until(lambda: room.said(wire.TaskClaim), "claim the task")
     await room.watch(0.5)
 
 
 @role.check("logs each step before it works", "A1")
 async def _finishes(room: TestRoom) -> None:
-    _announce(room)
+    announce(room)
     await _completed(room)
 
 
@@ -83,7 +97,7 @@ async def _has_twin(room: TestRoom) -> None:
 
 @role.check("skips a step that has succeeded", "A1")
 async def _inherits(room: TestRoom) -> None:
-    _announce(room)
+    announce(room)
     token = room.post("rival", "task.claim", task_id="job").token
     room.post("rival", "task.step", token=token, step=STEPS[0], status="succeeded")
     room.post("rival", "lease.release", token=token)
@@ -93,7 +107,7 @@ async def _inherits(room: TestRoom) -> None:
 @role.check("gives each step its key", "A1", extended=True)
 async def _gives_keys(room: TestRoom) -> None:
     task = 'caf\xe9 "<1>" \U0001f9ea'  # JSON libraries differ in which of these they escape
-    _announce(room, task=task)
+    announce(room, task=task)
     await _completed(room, task=task)
     if bare := [step for step in STEPS if step not in room.monitor.keyed]:
         raise RuleViolation(f"its work on step {bare[0]!r} had no `key`")
@@ -137,10 +151,9 @@ async def _is_cut_off(room: TestRoom) -> None:
 
 @role.check("stands down when its task is cancelled", "A3")
 async def _is_cancelled(room: TestRoom) -> None:
-    _ack(room, await _claimed(room, 10), LONG)
-    await working(room)
+    await in_long_step(room)
     room.post("operator", "task.cancel", task_id="job")
-    await room.watch(2 * TIME_TO_STOP)
+    await stood_down(room)
 
 
 @role.check("ignores a stale epoch", "A4")
@@ -164,7 +177,7 @@ async def _hears_echo(room: TestRoom) -> None:
 @role.check("works once when its messages are doubled", "A5")
 async def _is_doubled(room: TestRoom) -> None:
     room.copies = lambda message: 2
-    _announce(room)
+    announce(room)
     await _completed(room)
     await room.watch(0.25)
     starts = {
@@ -189,7 +202,7 @@ async def _is_unheard(room: TestRoom) -> None:
         return int(len(completions) > 1)
 
     room.copies = lose_the_first
-    _announce(room)
+    announce(room)
     await room.until(lambda: completions, "complete the task")
     await room.until(
         lambda: len(completions) > 1 or room.said(wire.LeaseRelease),
@@ -207,12 +220,12 @@ async def _is_restarted(room: TestRoom) -> None:
         messages = [judged.message for judged in process.own if judged.message]
         return {each.idempotency_key for each in messages if each.idempotency_key is not None}
 
-    _announce(room)
+    announce(room)
     await _completed(room)
     await room.watch(0.1)
     await room.kill()
     again = room.another()
-    _announce(again, task="next")
+    announce(again, task="next")
     task = room.state.tasks["next"]
     await again.until(
         lambda: task.state == "completed" or keys(room) & keys(again), "complete a second task"
@@ -242,11 +255,11 @@ async def _is_alone(room: TestRoom) -> None:
     room.ticking = False
     await room.until(lambda: room.follows, "follow the room")
     room.deliver(len(room.log))
-    _announce(room)
+    announce(room)
     room.post("rival", "task.claim", task_id="job", lease_seconds=room.lease_seconds / 2)
     room.deliver()
+    if room.through_gateway:  # which posts the tick
+        return await room.until(lambda: room.monitor.worked, "take over the rival's task")
     first_attempt = room.state.tasks["job"].history[0]
     what = "post anything after the rival's lease was overdue"
     await room.until(lambda: first_attempt.outcome == "lapsed", what, 2 * room.lease_seconds)
-    if room.through_gateway:  # which has posted the tick
-        await room.until(lambda: room.monitor.worked, "take over the rival's task")

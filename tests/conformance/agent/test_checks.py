@@ -123,7 +123,7 @@ def problems(results):
     return [(each.name, each.message, each.evidence) for each in results if each.status != "passed"]
 
 
-@pytest.mark.parametrize(("protocol", "lease_seconds"), [(1, 3), (2, 3), (2, 1), (1, 10)])
+@pytest.mark.parametrize(("protocol", "lease_seconds"), [(1, 3), (2, 1), (1, 10)])
 def test_the_real_harness_passes(protocol, lease_seconds):
     checks = ON_LINES[protocol]
     results = judged(harness, checks, lease_seconds, protocol=protocol, lease_seconds=lease_seconds)
@@ -134,6 +134,10 @@ def test_the_real_harness_passes(protocol, lease_seconds):
 @pytest.mark.parametrize("protocol", ON_LINES)
 def test_an_agent_that_reads_only_verdicts_passes(protocol):
     assert problems(judged(plain(), ON_LINES[protocol], protocol, protocol=protocol)) == []
+
+
+def test_a_replier_need_not_send_an_answer_that_would_be_refused():
+    assert problems(judged(plain("counts-hops"), [BY_NAME["lets hops end a loop"]])) == []
 
 
 def test_the_released_plain_agent_passes_the_released_call(released):

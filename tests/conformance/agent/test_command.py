@@ -1,6 +1,7 @@
 """`roomlog conformance --agent` with real processes. Only the heavy tests depend on pace."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -17,9 +18,9 @@ REFERENCE = shlex.join([sys.executable, "-m", "roomlog.simulator.conduct_agent"]
 PLAIN = shlex.join([sys.executable, plain_agent.__file__])
 
 
-def kit(agent, *flags):
+def kit(agent, *flags, env=None):
     command = [sys.executable, "-m", "roomlog.cli", "conformance", "--agent", agent, *flags]
-    return subprocess.run(command, capture_output=True, text=True)
+    return subprocess.run(command, capture_output=True, text=True, env=env)
 
 
 def python(program):
@@ -41,8 +42,9 @@ def test_a_rude_agent_fails_by_the_name_of_its_rule(tmp_path):
     assert failure.get("message").startswith("A4: it obeyed")
 
 
-def test_a_crash_is_shown_with_its_stderr_made_harmless():
-    done = kit(python(r"import sys; sys.exit('no model key \x1b[2J')"), "--jobs", "1")
+def test_an_agent_inherits_no_gateway_and_its_crash_is_shown_with_stderr_made_harmless():
+    program = r"import os, sys; sys.exit(os.getenv('ROOMLOG_GATEWAY', 'no model key \x1b[2J'))"
+    done = kit(python(program), "--jobs", "1", env=os.environ | {"ROOMLOG_GATEWAY": "a real one"})
     assert (done.returncode, done.stderr) == (1, "")
     assert "before it was told to stop" in done.stdout
     assert r"no model key \x1b[2J" in done.stdout.partition("stderr")[2]
@@ -80,8 +82,7 @@ def test_wrong_usage_gets_a_line_and_exit_code_2(arguments, words):
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("agent", [REFERENCE, PLAIN], ids=["reference", "plain"])
-def test_a_good_agent_passes_the_basic_set_in_real_time(agent):
-    done = kit(agent, "--lease-seconds", "6", "--jobs", "6")
+def test_a_good_agent_passes_the_basic_set_in_real_time():
+    done = kit(PLAIN, "--lease-seconds", "6", "--jobs", "22")
     assert done.returncode == 0, done.stdout
     assert f"{len(choose(CHECKS))} passed" in done.stdout

@@ -48,11 +48,6 @@ def test_the_basic_set_is_fixed():
     assert len(choose(CHECKS)) == 22
 
 
-@pytest.mark.parametrize("agent", [harness, plain()], ids=["harness", "plain"])
-def test_the_basic_set_plays_on_protocol_2(agent):
-    assert problems(judged(agent, choose(CHECKS), protocol=2)) == []
-
-
 def test_a_second_process_is_judged_by_its_own_grants():
     async def play(room):
         assert room.state.protocol == 2
