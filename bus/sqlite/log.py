@@ -5,10 +5,12 @@ import queue
 import threading
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
+
+from msgspec import Struct
 
 from roomlog.bus import contract
-from roomlog.bus.errors import LogUnreachable, OutcomeUnknown, StoreFull
+from roomlog.bus.errors import LogBroken, LogUnreachable, OutcomeUnknown, StoreFull
 from roomlog.bus.sqlite import value_table
 from roomlog.bus.sqlite.file import BUSY_SECONDS
 from roomlog.bus.sqlite.store import ROWS_PER_INSERT, SqliteStore
@@ -16,17 +18,31 @@ from roomlog.bus.sqlite.values import SqliteValues
 from roomlog.bus.sqlite.wakeup import WakeupPipe
 from roomlog.bus.stored import StoredLog
 from roomlog.protocol.entry import Entry
+from roomlog.protocol.messages import Ref
 from roomlog.protocol.packing import Sliceable
 
 T = TypeVar("T")
-_Row = tuple[str, bytes] | value_table.Chunk  # an entry's sender and body, or a value
-_Write = tuple[_Row, int, asyncio.Future[int]]  # with its size, and its caller's answer
 
 POLL_SECONDS = 0.5  # the backstop for a writer that died between its commit and its wake-up
 _POLL_SECONDS_WITHOUT_PIPE = 0.02
 _RETRY_SECONDS = 0.005
-_APPEND_SECONDS = 2 * BUSY_SECONDS
+_WRITE_SECONDS = 2 * BUSY_SECONDS
 _MAX_QUEUED = 65_536
+
+
+class _Append(Struct):
+    sender: str
+    data: bytes
+    answer: asyncio.Future[int]  # its position
+
+
+class _PutValue(Struct):
+    ref: Ref
+    data: bytes
+    answer: asyncio.Future[None]
+
+
+_Write = _Append | _PutValue
 
 
 class SqliteLog(StoredLog):
@@ -40,11 +56,11 @@ class SqliteLog(StoredLog):
         self._reader = reader
         reader.file.busy_seconds = 0
         self._writer = writer
-        self._values = SqliteValues(reader.file.path, reader.room, self._store)
+        self._values = SqliteValues(reader.file.path, reader.room, self._put_small_value)
         self._loop = asyncio.get_running_loop()
         self._queue: queue.SimpleQueue[_Write | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._unanswered: dict[asyncio.Future[int], float] = {}
+        self._unanswered: dict[asyncio.Future[Any], float] = {}
         self._stopped: asyncio.Future[None] = self._loop.create_future()
         self._closed = False
         self._wakeup_pipe: WakeupPipe | None = None
@@ -53,7 +69,8 @@ class SqliteLog(StoredLog):
         self._waiters: list[asyncio.Future[None]] = []
         self._changes = 0  # counts reasons to look again
         self._ticks = 0
-        # This log's last two commits, by change: both can end in one turn of the loop.
+        # This log's last two commits, as both can end in one turn of the loop. Each is under the
+        # value that it gave `_changes`, and has the time of the entry before it, and its entries.
         self._commits: dict[int, tuple[int | None, list[Entry]]] = {}
 
     @classmethod
@@ -75,24 +92,28 @@ class SqliteLog(StoredLog):
 
     async def append(self, sender: str, body: bytes) -> int:
         contract.check_append(sender, body)
-        return await self._store((sender, body))
+        answer: asyncio.Future[int] = self._loop.create_future()
+        await self._submit(_Append(sender, body, answer))
+        return answer.result()
 
-    async def _store(self, row: _Row) -> int:
-        """Returns an entry's position."""
+    async def _put_small_value(self, ref: Ref, data: bytes) -> None:
+        await self._submit(_PutValue(ref, data, self._loop.create_future()))
+
+    async def _submit(self, write: _Write) -> None:
+        """Queue `write` for the writer thread, and wait until it is durable."""
         self._check_open()
         if self._queue.qsize() >= _MAX_QUEUED:
-            raise LogUnreachable(f"{_MAX_QUEUED} appends already wait for {self._reader.file.path}")
+            raise LogUnreachable(f"{_MAX_QUEUED} writes already wait for {self._reader.file.path}")
         if self._thread is None:
             self._thread = threading.Thread(target=self._write, name="roomlog-sqlite", daemon=True)
             self._thread.start()
-        answer: asyncio.Future[int] = self._loop.create_future()
-        self._unanswered[answer] = self._loop.time() + _APPEND_SECONDS
+        self._unanswered[write.answer] = self._loop.time() + _WRITE_SECONDS
         self._keep_ticking()
-        self._queue.put((row, len(row[-1]), answer))
+        self._queue.put(write)
         try:
-            return await answer
+            await write.answer
         finally:
-            del self._unanswered[answer]
+            del self._unanswered[write.answer]
 
     def _write(self) -> None:
         """The writer thread: whatever has queued up shares one commit."""
@@ -103,59 +124,68 @@ class SqliteLog(StoredLog):
             while len(taken) < ROWS_PER_INSERT and size < contract.BATCH_BYTES:
                 if self._queue.empty() or taken[-1] is None:
                     break
-                size += taken[-1][1]
+                size += len(taken[-1].data)
                 taken.append(self._queue.get())
             running = taken[-1] is not None
-            if batch := [write for write in taken if write and not write[2].done()]:
+            if batch := [write for write in taken if write and not write.answer.done()]:
                 self._commit(batch)
         self._writer.close()
         self._tell_loop(self._stopped.set_result, None)
 
     def _commit(self, batch: list[_Write]) -> None:
         store = self._writer
-        messages = [row for row, _, _ in batch if len(row) == 2]
-        chunks = [row for row, _, _ in batch if len(row) == 3]
+        appends = [write for write in batch if isinstance(write, _Append)]
+        values = [write for write in batch if isinstance(write, _PutValue)]
 
         def work() -> tuple[int | None, list[Entry]]:
-            if chunks:
-                value_table.insert(store, chunks)
-            return store.add(messages) if messages else (None, [])
+            if values:
+                value_table.insert(store, [(each.ref, 0, each.data) for each in values])
+            if not appends:
+                return None, []
+            return store.add([(each.sender, each.data) for each in appends])
 
         try:
-            previous_ts, entries = store.space.adding(sum(size for _, size, _ in batch), work)
+            previous_ts, entries = store.space.adding(sum(len(each.data) for each in batch), work)
         except Exception as error:
-            if isinstance(error, StoreFull) and messages and chunks:  # a renewal may still fit
-                self._commit([write for write in batch if len(write[0]) == 2])
-                batch = [write for write in batch if len(write[0]) == 3]
-            self._tell_loop(self._failed, batch, error)
+            if appends and values and isinstance(error, StoreFull | LogBroken):
+                # Nothing was stored, and one kind may be to blame: a value must not cost a lease.
+                self._commit([*appends])
+                self._commit([*values])
+            else:
+                self._tell_loop(self._failed, batch, error)
             return
         if entries:
             wakeup_pipe = self._wakeup_pipe
             store.wake_others(skip=wakeup_pipe.name if wakeup_pipe else None)
-        self._tell_loop(self._committed, batch, previous_ts, entries)
+        self._tell_loop(self._committed, appends, values, previous_ts, entries)
 
     def _tell_loop(self, callback: Callable[..., object], *args: object) -> None:
         with suppress(RuntimeError):  # the loop ended without closing the log
             self._loop.call_soon_threadsafe(callback, *args)
 
     def _failed(self, batch: list[_Write], error: Exception) -> None:
-        for _, _, answer in batch:
-            if not answer.done():
-                answer.set_exception(error)
+        for write in batch:
+            if not write.answer.done():
+                write.answer.set_exception(error)
 
     def _committed(
-        self, batch: list[_Write], previous_ts: int | None, entries: list[Entry]
+        self,
+        appends: list[_Append],
+        values: list[_PutValue],
+        previous_ts: int | None,
+        entries: list[Entry],
     ) -> None:
         if entries:
             self._wake()  # followers first, so that a sender wakes once, to find its verdict there
             self._commits[self._changes] = previous_ts, entries
             if len(self._commits) > 2:
                 del self._commits[next(iter(self._commits))]
-        stored = iter(entries)
-        for row, _, answer in batch:
-            position = next(stored).position if len(row) == 2 else 0
-            if not answer.done():
-                answer.set_result(position)
+        for append, entry in zip(appends, entries, strict=True):
+            if not append.answer.done():
+                append.answer.set_result(entry.position)
+        for value in values:
+            if not value.answer.done():
+                value.answer.set_result(None)
 
     async def _read(self, work: Callable[..., T], *args: object) -> T:
         # A reader finds the file locked only while another process recovers or checkpoints it.
@@ -192,6 +222,7 @@ class SqliteLog(StoredLog):
         self._check_open()
         self._listen()
         self._followers += 1
+        # `caught_up_at` is the last of `_changes` that has been read, or -2 to force a query.
         caught_up_at, checked_at = -2, self._ticks
         try:
             while True:
@@ -255,7 +286,7 @@ class SqliteLog(StoredLog):
             self._timer = self._loop.call_later(seconds, self._tick)
 
     def _tick(self) -> None:
-        """One timer polls for all followers and times out all appends."""
+        """One timer polls for all followers and times out all writes."""
         self._timer = None
         self._ticks += 1
         now = self._loop.time()

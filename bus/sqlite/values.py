@@ -13,19 +13,19 @@ from roomlog.protocol.messages import Ref
 
 T = TypeVar("T")
 
-_SHARES_A_COMMIT = 128 * 1024  # a queue of larger values would hold up the renewals behind it
+_SMALL_BYTES = 128 * 1024  # a queue of larger values would hold up the renewals behind it
 
 
 class SqliteValues(ValueStore):
     """Owns a connection that is opened on first use, and is used only in threads.
 
-    `with_appends` has the log's own writer store a value, in its next commit.
+    Small values go to `put_small`, which stores them in the same commits as the log's entries.
     """
 
     def __init__(
-        self, path: str, room: str, with_appends: Callable[[value_table.Chunk], Awaitable[object]]
+        self, path: str, room: str, put_small: Callable[[Ref, bytes], Awaitable[None]]
     ) -> None:
-        self._with_appends = with_appends
+        self._put_small = put_small
         self._path, self._room = path, room
         self._store: SqliteStore | None = None
         self._closed = False
@@ -44,8 +44,8 @@ class SqliteValues(ValueStore):
             return await asyncio.to_thread(run)
 
     async def put(self, ref: Ref, data: bytes) -> None:
-        if len(data) <= _SHARES_A_COMMIT:
-            await self._with_appends((ref, 0, data))
+        if len(data) <= _SMALL_BYTES:
+            await self._put_small(ref, data)
         else:
             await self._run(lambda store: value_table.put(store, ref, data))
 

@@ -256,6 +256,36 @@ async def test_a_value_that_does_not_fit_fails_no_append_in_its_commit(path, log
     assert (first, second) == (1, 2) and "disk is full" in str(refusal)
 
 
+async def in_one_commit(path, log, *calls):
+    """What each call returns or raises, having waited together behind another append."""
+    with outsider(path) as db:
+        db.execute("BEGIN IMMEDIATE")
+        ahead = asyncio.create_task(log.append("a", b""))
+        await eventually(lambda: log._unanswered and log._queue.empty())
+        answers = asyncio.gather(*calls, return_exceptions=True)
+        await eventually(lambda: len(log._unanswered) == 1 + len(calls))
+        db.execute("COMMIT")
+    await ahead
+    return await answers
+
+
+async def test_a_damaged_table_of_values_fails_no_append_in_its_commit(path, log):
+    with outsider(path) as db:
+        db.execute("CREATE TABLE value_chunks (other)")
+    calls = log.put_value(*Value.of(b"{}")), log.append("a", b"")
+    refusal, position = await in_one_commit(path, log, *calls)
+    assert position == 2 and isinstance(refusal, LogBroken)
+
+
+async def test_an_append_that_does_not_fit_fails_no_value_in_its_commit(path, log):
+    await log.put_value(*Value.of(b"[]"))
+    log._writer.file.query("PRAGMA max_page_count = 20")
+    calls = log.put_value(*(value := Value.of(b"{}"))), log.append("a", b"x" * 100_000)
+    stored, refusal = await in_one_commit(path, log, *calls)
+    assert stored is None and "disk is full" in str(refusal)
+    assert await log.get_value(value.ref) == value.data
+
+
 async def test_a_write_that_the_system_cuts_short_harms_nothing(path, log):
     source = """
 import resource, sys
