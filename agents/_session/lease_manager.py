@@ -7,7 +7,6 @@ from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from math import inf
-from random import Random
 from typing import Literal
 
 from roomlog.agents._session.outbox import Outbox
@@ -25,11 +24,7 @@ from roomlog.protocol.verdicts import Event, Judged, Verdict
 RENEW_AFTER = 1 / 3
 MARGIN = 0.1  # the holder stops this much early, for clock drift and for the time it takes to stop
 _LEAST_USABLE = 0.3  # a grant with less than this left is renewed before the holder gets it
-_MOST_LAG = 0.1  # a reader that is further behind puts off its claims
-_MOST_BACKOFF = 3  # for no longer than this, so that one which is always behind still works
 
-_BACKOFF_LAGS = 4  # each pause is random, and up to so many times the lag
-_BACKOFF_SECONDS_A_MEMBER = 0.5  # but a few workers need little time to take turns
 CLOSE_TIMEOUT_SECONDS = 3.0  # how long a release is waited for; then the lease is left to lapse
 
 Phase = Literal["requested", "waiting", "held", "stopping", "release_in_flight", "released", "lost"]
@@ -128,25 +123,19 @@ class LeaseManager(Listener):
     stamp, and counts as lost `MARGIN` early. A grant whose caller has gone is released.
     """
 
-    def __init__(
-        self, reader: Reader, outbox: Outbox, agent: str, session_id: str, rng: Random
-    ) -> None:
+    def __init__(self, reader: Reader, outbox: Outbox, agent: str, session_id: str) -> None:
         self._reader = reader
         self._outbox = outbox
         self._agent = agent
         self._session_id = session_id
-        self._rng = rng
         self._loop = asyncio.get_running_loop()
         self._timer = Timer(self._on_timer)
         self.holdings: dict[str, LeaseState] = {}  # by request id: accepted, and not ended
         self.gave_up = False  # a request was cancelled or timed out, and may yet be granted
         self._leaving = False
-        self._has_claimed = False
 
     async def request(self, holding: LeaseState, fields: Fields, timeout: float | None) -> Verdict:
         """Ask for a lease. Whatever happens next, the caller must release it."""
-        if fields["type"] == "task.claim":
-            await self._back_off(fields["lease_seconds"])
         if self._leaving:
             raise LogUnreachable(f"room {self._reader.log.room!r} has been left")
         fields["session"] = self._session_id
@@ -156,21 +145,6 @@ class LeaseManager(Listener):
         except (asyncio.CancelledError, OutcomeUnknown):
             self.gave_up = True
             raise
-
-    async def _back_off(self, length: float) -> None:
-        """A reader that is behind reads its renewals late, and each task adds to its reading."""
-        if not self._has_claimed:  # workers start together, and the lag shows only afterwards
-            self._has_claimed = True
-            with suppress(LogUnreachable):
-                await self._reader.catch_up()
-        give_up_at = self._loop.time() + _MOST_BACKOFF * length
-        while (lag := self._outbox.lag) > length * _MOST_LAG:
-            position, left = self._reader.state.position, give_up_at - self._loop.time()
-            crowd = _BACKOFF_SECONDS_A_MEMBER * len(self._reader.state.members)
-            pause = self._rng.random() * min(_BACKOFF_LAGS * lag, length, crowd)
-            await asyncio.sleep(min(pause, left))
-            if pause >= left or self._reader.state.position == position:  # or it has caught up
-                return
 
     async def wait_granted(self, holding: LeaseState) -> bool:
         """Wait until the lease can be used (True), or has ended (False)."""

@@ -23,6 +23,7 @@ LIFE_SECONDS = 15  # how long a copy that is held up on the way can still take e
 RESEND_SECONDS = 1.0
 _RETRY_CHECK_SECONDS = 0.5
 _OUTAGE_SECONDS = 1.0  # longer than this is more than one lost message
+_MOST_TRANSIT_SECONDS = 0.5  # entries that are always older than this have also waited to be read
 WINDOW_MESSAGES = 256  # sent and not yet read back; the rest wait their turn
 WINDOW_BYTES = 2 * 1024 * 1024
 # A burst must not cost a lease, and these mean the same in any order.
@@ -64,7 +65,6 @@ class Request:
         self.resend_at = now + RESEND_SECONDS
         self.timeout = timeout
         self.give_up_at = now + timeout
-        self.sent_clock = 0  # the room clock when it was first sent
         self.window_bytes = 0  # its share of the window, while it has one
         self.sending = False
         self.copies = 0  # sent, perhaps stored, and not yet read back
@@ -110,7 +110,10 @@ class Outbox(Listener):
         self._unreachable = False
         self._lanes: dict[object, dict[Request, asyncio.Event]] = {}
         self.round_trip = 0.0
-        self.lag = 0.0  # about how many seconds old the last entry was when it had been folded
+        self.lag = 0.0  # about how many seconds the last entry waited to be read
+        self._batch_at = -inf
+        self._least_age = inf  # of an entry when read: its transit, and any error in `Reader.now`
+        self._clock_steps = 0  # how far the log's clock has stepped back, in all
 
     @property
     def in_outage(self) -> bool:
@@ -236,7 +239,6 @@ class Outbox(Listener):
 
     def _may_go(self, request: Request) -> bool:
         """Give a new request its place in the window, or else at the end of the line for one."""
-        request.sent_clock = self._reader.now()
         if request.fields.get("type") in _NEVER_HELD_BACK:
             return True
         if self._held_back or not self._has_space():
@@ -267,7 +269,6 @@ class Outbox(Listener):
             request, _ = self._held_back.popitem(last=False)
             request.first_sent = request.dated_at = self._loop.time()
             request.give_up_at, request.skipped = self._patience(request), False
-            request.sent_clock = self._reader.now()
             if request.dated:
                 self._write(request)
             self._take_space(request)
@@ -278,8 +279,17 @@ class Outbox(Listener):
         return max(request.give_up_at, self._read_back_at + request.timeout)
 
     def on_batch(self) -> None:
-        self.lag = (self._reader.now() - self._reader.state.clock) / SECOND
+        self._measure_lag()
         self._send_held_back()
+
+    def _measure_lag(self) -> None:
+        """Lag is age beyond the least seen, so a distant log or a wrong clock does not count."""
+        state, self._batch_at = self._reader.state, self._loop.time()
+        age = (self._reader.now() - state.clock) / SECOND
+        steps = state.clock - state.ts
+        if age < self._least_age or steps != self._clock_steps:
+            self._least_age, self._clock_steps = age, steps
+        self.lag = age - self._least_age
 
     def _write(self, request: Request) -> None:
         if request.dated:
@@ -354,7 +364,9 @@ class Outbox(Listener):
         # After a stall of this process, the reader gets one turn before anything counts as lost.
         late = self._timer is not None and now - self._timer.when() > _RETRY_CHECK_SECONDS
         self._was_late = late = late and not self._was_late
-        lag = self.lag * SECOND  # a loop that is slow to read was slow to write, too
+        # What was sent before this should have been read back. The lag counts twice, since a loop
+        # that is slow to read was slow to write, too.
+        read_up_to = self._batch_at - 2 * self.lag
         flowing = now - self._read_back_at < RESEND_SECONDS
         for request in list(self._pending.values()):
             if request in self._held_back:
@@ -365,7 +377,7 @@ class Outbox(Listener):
             elif now >= request.give_up_at:
                 self._finish(request, self._no_answer(request))
             elif now >= request.resend_at and not request.sending and not probed:
-                unread = reading and state.clock < request.sent_clock + lag
+                unread = reading and request.first_sent > read_up_to
                 queued = flowing and request.first_sent >= self._read_back_sent
                 if request.resend_at > -inf and request.copies > 0 and (late or unread or queued):
                     continue
@@ -408,6 +420,7 @@ class Outbox(Listener):
             request.copies -= 1
             if isinstance(request.match, str):  # only our own key proves that we sent it
                 self._reader.calibrate(request.dated_at)
+                self._least_age = min(self._least_age, _MOST_TRANSIT_SECONDS)  # no error is left
         elif not verdict.ok:
             return  # a copy with an older date
         if verdict.code == "expired" and request.dated:

@@ -56,7 +56,7 @@ class Session:
         self.id = self.new_id("")
         self.background = TaskSet(reader.fail)
         self.outbox = Outbox(reader, agent, self.id, self.background)
-        self.leases = LeaseManager(reader, self.outbox, agent, self.id, rng)
+        self.leases = LeaseManager(reader, self.outbox, agent, self.id)
         self.watcher = Watcher()
         self.presence = Presence(reader, self.outbox, capabilities)
         self.acker = ClaimAcker(reader, self.outbox, self.leases, agent)

@@ -1,11 +1,14 @@
 """Which task an idle worker claims and when, so that a new task draws one claim, not forty."""
 
+import asyncio
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from hashlib import blake2b
 from math import log2
 
 from roomlog.agents._session.presence import WORKER
 from roomlog.agents._session.session import Session
+from roomlog.bus.errors import LogUnreachable
 from roomlog.protocol.model import Task
 from roomlog.protocol.rules.claims import next_task
 from roomlog.protocol.rules.resources import blocker
@@ -15,6 +18,12 @@ _LEAST_STAGGER_SECONDS = 0.04
 _MOST_STAGGER_SECONDS = 0.15
 _MAX_DEPRIORITIZED = 1000
 _SETTLE_SECONDS = 2.0  # for the results and refunds that an outage held up to land first
+
+# Putting off a claim while the reader is behind.
+_TOLERATED_LAG_LEASES = 0.1
+_MOST_WAIT_LEASES = 3  # so that a worker which is always behind still works
+_MOST_PAUSE_LAGS = 4
+_MOST_PAUSE_SECONDS_A_MEMBER = 0.5  # a few workers need little time to take turns
 
 
 class ClaimBackoff:
@@ -36,6 +45,7 @@ class ClaimBackoff:
         self._seen_at = 0.0
         self._share = session.rng.random()
         self._rank: int | None = None
+        self._has_claimed = False
 
     def offer(self) -> tuple[Task | None, int]:
         """The task to go for, and about how many there are."""
@@ -112,6 +122,28 @@ class ClaimBackoff:
             return session.loop.time() + _SETTLE_SECONDS
         spread = session.state.settings.heartbeat / SECOND
         return session.outbox.recovered_at + _SETTLE_SECONDS + spread * (slot + self._share) / slots
+
+    async def wait_while_behind(self, lease_seconds: float) -> bool:
+        """Put off a claim while the reader lags. Returns whether any time may have passed.
+
+        Such a reader confirms its renewals late, and each task gives every reader more to read.
+        """
+        session, reader = self._session, self._session.reader
+        waited, self._has_claimed = not self._has_claimed, True
+        if waited:  # workers start together, and the lag shows only once they have read on
+            with suppress(LogUnreachable):
+                await reader.catch_up()
+        give_up_at = session.loop.time() + _MOST_WAIT_LEASES * lease_seconds
+        while (lag := session.outbox.lag) > _TOLERATED_LAG_LEASES * lease_seconds:
+            position, left = reader.state.position, give_up_at - session.loop.time()
+            for_all = _MOST_PAUSE_SECONDS_A_MEMBER * len(reader.state.members)
+            pause = session.rng.random() * min(_MOST_PAUSE_LAGS * lag, for_all, lease_seconds)
+            await asyncio.sleep(min(pause, left))
+            waited = True
+            # With nothing more to read it has caught up, though the last entry was an old one.
+            if pause >= left or reader.state.position == position:
+                break
+        return waited
 
     def _rank_for(self, task: Task) -> int:
         state, me = self._session.state, self._session.agent

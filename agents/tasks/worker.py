@@ -245,6 +245,10 @@ class WorkerPool(Listener):
         if task_id is not None:
             fields["task_id"] = task_id
         try:
+            if await self._backoff.wait_while_behind(options.lease_seconds):
+                self._idle_since = session.loop.time()  # there was a task all along
+                if not self._still_wants(task_id):
+                    return None
             verdict = await session.leases.request(holding, fields, None)
         except LogUnreachable:
             return None
@@ -263,6 +267,12 @@ class WorkerPool(Listener):
         if not holding.token:
             self._backoff.deprioritize(verdict.task_id)
         return None
+
+    def _still_wants(self, task_id: str | None) -> bool:
+        """Whether a claim that was put off is still worth sending."""
+        tasks = self._session.state.tasks
+        gone = task_id is not None and (task_id not in tasks or tasks[task_id].state != "open")
+        return self._takes_tasks() and not gone and self._backoff.offer()[0] is not None
 
 
 def _may_be_poison(task: model.Task) -> bool:
