@@ -107,3 +107,15 @@ def node_project(tmp_path_factory):
     subprocess.run([*npm, "pack", client], cwd=folder, check=True)
     subprocess.run([*npm, "install", *folder.glob("roomlog-*.tgz")], cwd=folder, check=True)
     return folder
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    """The settings for TLS on 127.0.0.1."""
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    command += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run(
+        [*command.split(), "-out", cert, "-keyout", key], check=True, capture_output=True
+    )
+    return {"tls_cert": cert, "tls_key": key}

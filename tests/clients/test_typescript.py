@@ -12,12 +12,14 @@ from collections import Counter
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 from roomlog.agents import GiveUp, Task, join
 from roomlog.bus import open_log
 from roomlog.bus.history import history
+from roomlog.bus.maintenance.compaction import compact
 from roomlog.gateway import Gateway, Settings
 from roomlog.protocol.messages import TaskAnnounce, TaskComplete, TaskStep
 from support.gateway import gateway_process, issue
@@ -71,11 +73,12 @@ async def start(programs):
                 process.kill()
             await process.communicate()
 
-        async def start(program, *arguments, **env):
+        async def start(program, *arguments, stderr=None, **env):
             process = await asyncio.create_subprocess_exec(
                 *("node", programs / f"{program}.js", *arguments),
                 env=os.environ | {"ROOMLOG_ROOM": "main"} | env,
                 stdout=subprocess.PIPE,
+                stderr=stderr,
             )
             stack.push_async_callback(kill, process)
             return process
@@ -293,6 +296,47 @@ async def test_a_frozen_worker_learns_that_its_lease_is_lost(room, node):
     assert await process.wait() == 0
     status = await task.status()
     assert (status["attempts"], status["late_results"]) == (1, [])
+
+
+async def test_a_blocked_event_loop_sees_the_loss_before_any_timer(room, node):
+    await room.submit("block", task_id="b")
+    process = await node(*worker(leaseSeconds=2, maxTasks=1))
+    output, _ = await process.communicate()
+    assert output.decode().splitlines() == ["b aborted: true", "started 1"]
+
+
+async def test_https_needs_a_certificate_that_it_trusts(room, start, memory_url, certificate):
+    async with Gateway(memory_url, Settings(port=0, **certificate)) as gateway:
+        env = {"ROOMLOG_GATEWAY": gateway.url, "ROOMLOG_TOKEN": await gateway.issue("node")}
+        task = await room.submit("child", {})
+        wary = await start(*worker(maxTasks=1), **env, TIMEOUT_SECONDS="2", stderr=subprocess.PIPE)
+        assert "LogUnreachable" in (await wary.communicate())[1].decode()
+        await start(*worker(), **env, NODE_EXTRA_CA_CERTS=str(certificate["tls_cert"]))
+        assert len(await task.result()) == 3
+
+
+async def test_a_worker_and_a_voter_outlive_a_compaction_that_overtakes_them(
+    room, start, memory_url, tmp_path
+):
+    async def is_served(name):
+        await (await room.submit("child", {})).result()
+        return await (await room.propose(name, ["node"], within_seconds=99)).result() == "yes"
+
+    async with Gateway(memory_url, Settings(port=0)) as gateway:
+        env = {"ROOMLOG_GATEWAY": gateway.url, "ROOMLOG_TOKEN": await gateway.issue("node")}
+        process = await start(*worker(), **env, VOTES="1")
+        assert await is_served("before")
+        process.send_signal(signal.SIGSTOP)
+    missed = await room.propose("meanwhile", ["node"], within_seconds=99)
+    for _ in range(5):
+        await room.send("chat")
+    async with await open_log(memory_url, "main") as log:
+        await compact(log, str(tmp_path / "archive.jsonl"), keep=1)
+    # A new gateway, since the old one had the entries in its cache.
+    async with Gateway(memory_url, Settings(port=urlsplit(env["ROOMLOG_GATEWAY"]).port)):
+        process.send_signal(signal.SIGCONT)
+        assert await asyncio.wait_for(missed.result(), 30) == "yes"
+        assert await is_served("after")
 
 
 async def test_it_moves_on_from_a_killed_gateway_and_a_silent_one(start, nats_url, room_name):

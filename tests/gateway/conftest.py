@@ -1,4 +1,3 @@
-import subprocess
 from contextlib import AsyncExitStack
 
 import httpx
@@ -61,15 +60,3 @@ async def direct(memory_url):
 def clients():
     """How many requests and WebSockets a gateway has in progress."""
     return lambda gateway: len(gateway._service.clients.current)
-
-
-@pytest.fixture
-def certificate(tmp_path):
-    """The settings for TLS on 127.0.0.1."""
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    command += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [*command.split(), "-out", cert, "-keyout", key], check=True, capture_output=True
-    )
-    return {"tls_cert": cert, "tls_key": key}

@@ -35,14 +35,15 @@ export class Scope extends AbortController {
 
   constructor(...parents: Signal[]) {
     super();
-    setMaxListeners(0, this.signal);
     for (const parent of parents) this.on(parent, () => this.abort(parent?.reason));
   }
 
   on(signal: Signal, action: () => void): void {
-    if (signal?.aborted) action();
-    signal?.addEventListener("abort", action);
-    this.#undo.push(() => signal?.removeEventListener("abort", action));
+    if (!signal) return;
+    if (signal.aborted) action();
+    setMaxListeners(0, signal); // any number of waits may share it
+    signal.addEventListener("abort", action);
+    this.#undo.push(() => signal.removeEventListener("abort", action));
   }
 
   after(seconds: number, action: () => void): void {
@@ -75,8 +76,12 @@ export function abortable<T>(work: Promise<T>, ...signals: Signal[]): Promise<T>
 }
 
 /** Waits until `work` has settled, but no longer than `seconds`. */
-export function atMost(seconds: number, work: Promise<unknown>, signal?: Signal): Promise<void> {
-  return scoped([signal], (scope) => {
+export function atMost(
+  seconds: number,
+  work: Promise<unknown>,
+  ...signals: Signal[]
+): Promise<void> {
+  return scoped(signals, (scope) => {
     scope.after(seconds, () => scope.abort());
     return abortable(work, scope.signal).then(ignore, ignore);
   });
@@ -114,13 +119,16 @@ export class Semaphore {
 
   constructor(private free: number) {}
 
-  /** Waits its turn, and returns the function that ends it. */
-  async enter(): Promise<() => void> {
+  get isFull(): boolean {
+    return this.free <= 0;
+  }
+
+  async inTurn<T>(work: () => Promise<T>): Promise<T> {
     if (this.free-- <= 0) await new Promise<void>((resolve) => this.#queue.push(resolve));
-    return () => {
+    return work().finally(() => {
       this.free++;
       this.#queue.shift()?.();
-    };
+    });
   }
 }
 

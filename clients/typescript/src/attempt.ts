@@ -26,6 +26,7 @@ import { CLOSE_SECONDS, type Session } from "./session.js";
 import type { Fields, Grant, Step } from "./wire.js";
 
 const QUIET_SECONDS = 0.25; // a handler that only waits for this long is suspended
+const MAX_LATE_CALLS = 100; // by a handler that has been told to stop
 
 /** What would end one wait. `tasks` must all finish, and the first of them has not. */
 export interface Want {
@@ -68,6 +69,7 @@ export function chainOf(error: unknown): Set<unknown> {
 /** Whether the same message could never be sent, however often it was tried. */
 export const unsendable = (error: unknown) =>
   error instanceof TypeError ||
+  error instanceof RangeError ||
   (error instanceof GatewayError &&
     ["malformed", "too_large", "unknown_type"].includes(error.code));
 
@@ -87,6 +89,11 @@ export class Attempt {
   #last?: Fields; // set by a suspension or the time limit
   #closed = false;
   #busy = 0;
+  #lateCalls = 0;
+  #abandon = ignore;
+  readonly #abandoned = new Promise<void>((resolve) => {
+    this.#abandon = resolve;
+  });
   #stopTimer = ignore;
 
   constructor(
@@ -111,6 +118,18 @@ export class Attempt {
   checkOpen(): void {
     this.check();
     if (this.#closed) throw new Suspended(`the handler of task ${this.id} has ended`);
+  }
+
+  /** Runs one of the handler's calls. A stop rejects them all, also those not yet awaited. */
+  call<T>(start: () => Promise<unknown>): Promise<T> {
+    // A loop that catches each error and calls again would never let the event loop run.
+    if (this.signal.aborted && ++this.#lateCalls > MAX_LATE_CALLS) {
+      this.#abandon();
+      return new Promise(ignore);
+    }
+    const promise = start();
+    promise.catch(ignore);
+    return promise as Promise<T>;
   }
 
   key(step: string): string {
@@ -200,9 +219,10 @@ export class Attempt {
     this.#scope.abort(new Suspended(`the handler of task ${this.id} has ended`));
     this.#scope.close();
     // Code cannot be stopped from outside, so what ignores its signal is waited for only so long.
-    const unwound = atMost(this.holding.length, handled, this.stop);
-    await atMost(Infinity, unwound, this.session.signal);
-    await atMost(this.stop.aborted || this.session.signal.aborted ? CLOSE_SECONDS / 2 : 0, handled);
+    const stops = [this.stop, this.session.signal];
+    const givenUp = this.#abandoned.then(() => this.running.settled());
+    await atMost(this.holding.length, Promise.race([handled, givenUp]), ...stops);
+    if (stops.some((stop) => stop.aborted)) await atMost(CLOSE_SECONDS / 2, handled);
     await Promise.all([...this.leases].map((lease) => lease.release()));
     const last = outcome ?? (this.holding.signal.aborted ? undefined : this.#last);
     if (!last) return;
@@ -254,9 +274,9 @@ export class Attempt {
       if (verdict.ok || verdict.code === "stale_token") return;
       failure = { error: fitText(verdict.detail ?? verdict.code) };
     } catch (error) {
-      if (!unsendable(error)) return;
-      // Another attempt would repeat the work, and end the same way.
-      failure = { error: fitText(`its ${last.type} cannot be sent: ${error}`), retry: false };
+      // Handing it back at no cost would repeat the work for ever.
+      const text = fitText(`its ${last.type} cannot be sent: ${describe(error)}`);
+      failure = { error: text, retry: !unsendable(error) };
     }
     await this.holding.report({ type: "task.fail", task_id: this.id, ...failure });
   }

@@ -1,7 +1,7 @@
 // HTTP to one room: fail-over, resends under one key (A5) and reading on from an id (A6).
 
 import { randomUUID } from "node:crypto";
-import { context, ignore, now, Scope, Semaphore, type Signal, scoped, sleep } from "./async.js";
+import { abortable, context, now, Scope, Semaphore, type Signal, scoped, sleep } from "./async.js";
 import {
   GatewayError,
   HistoryChanged,
@@ -15,24 +15,31 @@ import type { Entry, Fields, Page, State, Verdict } from "./wire.js";
 
 const ANSWER_SECONDS = 3; // then the next gateway is asked, and given twice as long
 const MAX_ANSWER_SECONDS = 120;
-const AT_ONCE = 32; // requests, apart from long polls: a gateway limits each credential's
+// A gateway limits each credential's connections, and renewals must always find one.
+const CALLS_AT_ONCE = 32;
+const POLLS_AT_ONCE = 64;
 const POLL_SECONDS = 10;
 const LIFE_SECONDS = 45; // how long a copy that is held up on the way can still take effect
-const KEY_SECONDS = LIFE_SECONDS + 55; // the room keeps a key for 60 s past that (J3)
+const KEY_SECONDS = LIFE_SECONDS + 55; // the room keeps a key for at most 60 s past that (J3)
 const HARMLESS_TWICE = /^(lease\.renew|task\.announce|member\.)/;
 
 export interface Call {
   signal?: Signal;
   /** Ride out any outage, instead of throwing after the join's `timeoutSeconds`. */
   forever?: boolean;
+  /** It does not queue behind other requests. */
   urgent?: boolean;
+  onResend?: () => void;
 }
 export type Query = Record<string, string | number | null | undefined>;
 
 const position = (id: string) => Number.parseInt(id.slice(4), 16);
 
+export const isTrimmed = (error: unknown) =>
+  error instanceof GatewayError && error.code === "trimmed";
+
 export function pathOf(kind: string, id: string): string {
-  if (typeof id !== "string" || /^\.{0,2}$/.test(id)) {
+  if (typeof id !== "string" || /^\.{0,2}$|\p{Surrogate}/u.test(id)) {
     throw new RangeError(`${JSON.stringify(id)} cannot be part of a URL: choose another name`);
   }
   return `${kind}/${encodeURIComponent(id)}`;
@@ -43,17 +50,22 @@ export class Gateway {
   readonly life = new Scope();
   lastId = "msg_0";
   lastPostAt = 0;
-  readonly #turns = new Semaphore(AT_ONCE);
+  readonly #token: string; // out of sight of `console.log`
+  readonly #calls = new Semaphore(CALLS_AT_ONCE);
+  readonly #polls = new Semaphore(POLLS_AT_ONCE);
+  #rememberSeconds = Infinity;
   #current = 0;
   #moved = new Scope(); // ends the long polls at a gateway that has been given up
   #clockOffset = -Infinity;
 
   constructor(
     private readonly urls: string[],
-    private readonly token: string,
+    token: string,
     private readonly room: string,
     private readonly timeoutSeconds: number,
-  ) {}
+  ) {
+    this.#token = token;
+  }
 
   /** The log's clock in milliseconds, never ahead of it: this machine's may be wrong. */
   time(): number {
@@ -80,12 +92,14 @@ export class Gateway {
     // Just after a post the last stamp is fresh, so it may also set the clock back.
     if (now() - this.lastPostAt < 1) this.#clockOffset = -Infinity;
     this.#saw(state.last_id, state.ts);
+    this.#rememberSeconds = state.remember_seconds;
     return state;
   }
 
   /** Waits until the task, lease, decision or barrier at `path` is in one of `states`. */
   async until<T extends { state: string }>(path: string, states: string[], signal: Signal) {
-    for (let wait = 0; ; wait = POLL_SECONDS) {
+    // Short polls let a crowd of waits take turns.
+    for (let wait = 0; ; wait = this.#polls.isFull ? 1 : POLL_SECONDS) {
       const query = { wait, until: states.join() };
       const found = await this.get<T>(path, query, { signal, forever: true }).catch((error) => {
         // A barrier may be waited for before it is opened.
@@ -96,11 +110,11 @@ export class Gateway {
   }
 
   /** The pages after `query.after`, with no gap and no repeat, for ever. */
-  async *pages(path: string, query: Query, signal: Signal): AsyncGenerator<Page> {
+  async *pages(path: string, query: Query, call: Call): AsyncGenerator<Page> {
     // The first page comes at once, for its fingerprint.
     for (let place: Query = {}; ; ) {
       const asked = { ...query, ...place, limit: 1000 };
-      const page = await this.get<Page>(path, asked, { signal, forever: true });
+      const page = await this.get<Page>(path, asked, { ...call, forever: true });
       // Without a fingerprint, `next` may be only the id that was asked for.
       if (page.fingerprint) this.#saw(page.next, page.messages.at(-1)?.ts);
       place = { after: page.next, fingerprint: page.fingerprint, wait: POLL_SECONDS };
@@ -110,17 +124,15 @@ export class Gateway {
 
   /** For a reader that only wants news: if a compaction overtakes it, it goes on from the end. */
   async watch(query: Query, signal: Signal, hear: (entry?: Entry) => void): Promise<void> {
-    for (let after = query.after; ; after = (await this.state({ signal, forever: true })).last_id) {
+    const call = { signal, forever: true, urgent: true };
+    for (const asked: Query = { ...query, values: "refs" }; ; ) {
       try {
-        for await (const page of this.pages(
-          "messages",
-          { ...query, after, values: "refs" },
-          signal,
-        )) {
+        for await (const page of this.pages("messages", asked, call)) {
           for (const entry of page.messages) hear(entry);
         }
       } catch (error) {
-        if (!(error instanceof GatewayError && error.code === "trimmed")) throw error;
+        if (!isTrimmed(error)) throw error;
+        asked.after = (await this.state(call)).last_id;
         hear();
       }
     }
@@ -131,13 +143,18 @@ export class Gateway {
     const keyed = fields.idempotency_key == null && !HARMLESS_TWICE.test(String(fields.type));
     // A date lets the room forget the key soon.
     const dated = keyed && fields.expires_at == null;
+    // No copy may outlive its key, which a room with a short memory forgets sooner.
+    const life = Math.max(2, Math.min(LIFE_SECONDS, this.#rememberSeconds / 2));
+    const kept = Math.min(KEY_SECONDS, this.#rememberSeconds * 0.9);
     for (;;) {
       const message = { ...fields };
       if (keyed) message.idempotency_key = randomUUID();
-      if (dated) message.expires_at = this.timeIn(LIFE_SECONDS);
+      if (dated) message.expires_at = this.timeIn(life);
       const [sentAt, seen] = [now(), position(this.lastId)];
       const path = `/${this.room}/messages`;
-      const verdict = await this.#request<Verdict>(path, call, 0, stringify(message));
+      let copies = 1;
+      const counted = { ...call, onResend: () => copies++ };
+      const verdict = await this.#request<Verdict>(path, counted, 0, stringify(message));
       if (!verdict.duplicate && position(verdict.id) <= seen) {
         this.#fail(`the log of room ${this.room} has gone back to ${verdict.id}`);
       }
@@ -147,7 +164,7 @@ export class Gateway {
       await this.state(call); // sets the clock
       // The key of an applied copy may be forgotten by now. What a token fences is safe to repeat.
       const fenced = fields.token != null && /^(task|lease)\./.test(String(fields.type));
-      if (now() - sentAt > KEY_SECONDS && !fenced) {
+      if (copies > 1 && now() - sentAt > kept && !fenced) {
         throw new OutcomeUnknown(
           `the outage was too long to learn what became of a ${fields.type}`,
         );
@@ -169,19 +186,20 @@ export class Gateway {
     const request = scoped([this.life.signal, call.signal], async ({ signal }) => {
       let deadline: number | undefined; // from its first turn
       let patience = ANSWER_SECONDS + (body?.length ?? 0) / 1e6;
-      for (let tries = 0; ; tries++) {
-        signal.throwIfAborted();
-        // A renewal never queues, or a fan-out could cost a lease.
-        const leave = wait || call.urgent ? ignore : await this.#turns.enter();
+      const ask = async () => {
         const [current, began] = [this.#current, now()];
         deadline ??= began + (call.forever ? Infinity : this.timeoutSeconds);
-        const url = this.urls[current];
+        const url = `${this.urls[current]}/v1/rooms${path}`;
         const seconds = wait + Math.max(0.1, Math.min(patience, deadline - began));
         const stops = [signal, wait ? this.#moved.signal : undefined];
-        const reply = await exchange(`${url}/v1/rooms${path}`, this.token, body, seconds, stops);
-        leave();
-        signal.throwIfAborted();
-        const { status, answer } = reply;
+        const reply = await exchange(url, this.#token, body, seconds, stops);
+        if (now() - began >= seconds) patience = Math.min(2 * patience, MAX_ANSWER_SECONDS);
+        return { ...reply, current, deadline };
+      };
+      for (let tries = 0; ; tries++) {
+        const asked = call.urgent ? ask() : (wait ? this.#polls : this.#calls).inTurn(ask);
+        const reply = await abortable(asked, signal);
+        const { status, answer, current } = reply;
         if (answer?.code === "history_changed") {
           if (path.includes("&fingerprint=")) this.#fail(String(answer.detail));
           throw new HistoryChanged(String(answer.detail)); // only of an id that the caller gave
@@ -190,17 +208,21 @@ export class Gateway {
         const why = String(answer?.detail ?? reply.why);
         if (answer?.code === "not_found") throw new NotFound(why);
         if (status >= 300 && status < 500 && status !== 408 && status !== 429) {
-          throw new GatewayError(String(answer?.code ?? status), why);
+          throw new GatewayError(
+            String(answer?.code ?? (status === 413 ? "too_large" : status)),
+            why,
+          );
         }
-        if (now() - began >= seconds) patience = Math.min(2 * patience, MAX_ANSWER_SECONDS);
         if (status !== 429) this.#moveOn(current);
         const backoff = tries < this.urls.length - 1 ? 0 : Math.min(0.05 * 2 ** tries, 1);
         const pause = (status === 429 ? 1 : backoff) * (0.5 + Math.random());
-        if (now() + pause >= deadline) {
+        if (now() + pause >= reply.deadline) {
+          const url = this.urls[current];
           const text = `no gateway answered within ${this.timeoutSeconds} s (${url}: ${why})`;
           throw body ? new OutcomeUnknown(text) : new LogUnreachable(text);
         }
         await sleep(pause, signal);
+        call.onResend?.();
       }
     });
     return context.getStore()?.attempt?.busy(request) ?? request;

@@ -82,7 +82,8 @@ export class TaskHandle<Result = unknown> extends Handle<TaskStatus> {
     options: Abortable & { after?: string } = {},
   ): AsyncGenerator<Update<Payload>, void> {
     const { after, signal } = options;
-    for await (const page of this.gateway.pages(pathOf("updates", this.id), { after }, signal)) {
+    const path = pathOf("updates", this.id);
+    for await (const page of this.gateway.pages(path, { after }, { signal })) {
       for (const { id, ts, payload = null } of page.messages) {
         yield { id, ts, payload: payload as Payload };
       }

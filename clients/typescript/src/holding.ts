@@ -85,9 +85,9 @@ export class Holding {
     return !this.signal.aborted;
   }
 
-  /** Throws unless this is held. The timer alone would miss a blocked event loop. */
+  /** Throws unless this is held. */
   check(): void {
-    this.#expire();
+    this.expire();
     this.signal.throwIfAborted();
   }
 
@@ -114,7 +114,7 @@ export class Holding {
   /** The log shows that the request has ended. */
   ended(ending: string, entry: Entry): void {
     this.ending = ending;
-    this.#expire();
+    this.expire();
     const by = ending === "revoked" ? ` by ${entry.from}'s ${entry.type}` : "";
     const reason = by && entry.reason ? ` (${entry.reason})` : "";
     this.lose(`${ending}${by} at ${entry.id}${reason}`);
@@ -180,10 +180,11 @@ export class Holding {
     this.#stopExpiry();
     if (!this.#inUse || this.signal.aborted) return;
     const left = this.#confirmedAt + this.length * USABLE - now();
-    this.#stopExpiry = after(left + 0.001, () => this.#expire());
+    this.#stopExpiry = after(left + 0.001, () => this.expire());
   }
 
-  #expire(): void {
+  /** Counts it as lost if its time is up. A timer alone would miss a blocked event loop. */
+  expire(): void {
     if (!this.#inUse || this.signal.aborted) return;
     if (now() < this.#confirmedAt + this.length * USABLE) return;
     this.#stalled = now() - this.#renewAt > (this.length * RENEW_AFTER) / 2;

@@ -7,16 +7,15 @@ const MARK = randomUUID();
 const MARKED = new RegExp(`"${MARK}([^"]+)"`, "g");
 
 export function parse(text: string): unknown {
+  if (!/\d{16}/.test(text)) return JSON.parse(text);
   let inString = false;
-  let marked = false;
   // An escape, a quote, or a whole integer of 16 digits or more.
   const quoted = text.replace(/\\.|"|(?<![\d.eE+-])-?\d{16,}(?![\d.eE])/g, (found) => {
     if (found === '"') inString = !inString;
     if (inString || found === '"' || Number.isSafeInteger(Number(found))) return found;
-    marked = true;
     return `"${MARK}${found}"`;
   });
-  if (!marked) return JSON.parse(text);
+  if (quoted === text) return JSON.parse(text);
   return JSON.parse(quoted, (_, value) =>
     typeof value === "string" && value.startsWith(MARK) ? BigInt(value.slice(MARK.length)) : value,
   );

@@ -14,6 +14,7 @@ export function under<T>(holding: Holding, body: () => T | Promise<T>): Promise<
   const run = async () => {
     around?.attempt?.leases.add(holding);
     try {
+      holding.check();
       const result = await context.run({ ...around, lease: around?.lease ?? holding }, body);
       holding.check();
       return result;

@@ -18,7 +18,7 @@ export interface Message {
 export async function* applied(session: Session, query: Query, signal: Signal) {
   const scope = new Scope(session.signal, signal);
   try {
-    for await (const page of session.gateway.pages("messages", query, scope.signal)) {
+    for await (const page of session.gateway.pages("messages", query, { signal: scope.signal })) {
       for (const entry of page.messages.filter(isApplied)) {
         scope.signal.throwIfAborted();
         yield entry;

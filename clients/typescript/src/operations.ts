@@ -238,7 +238,6 @@ export class Operations {
 export class Leader extends Operations implements LeaseHandle {
   readonly token: number;
   readonly epoch: number;
-  readonly signal: AbortSignal;
   readonly #seat: Holding;
 
   /** @internal */
@@ -247,7 +246,11 @@ export class Leader extends Operations implements LeaseHandle {
     this.#seat = seat;
     this.token = seat.token;
     this.epoch = Number(seat.epoch);
-    this.signal = seat.signal;
+  }
+
+  get signal(): AbortSignal {
+    this.#seat.expire();
+    return this.#seat.signal;
   }
 
   check(): void {

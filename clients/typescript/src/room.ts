@@ -1,8 +1,8 @@
 // Joining a room, and what only a member does in it.
 
-import { checkSeconds, context } from "./async.js";
+import { atMost, checkSeconds, context } from "./async.js";
 import { Refused } from "./errors.js";
-import { Gateway } from "./gateway.js";
+import { Gateway, isTrimmed } from "./gateway.js";
 import type { Abortable, Decision } from "./handles.js";
 import { acquire, elect, under } from "./leases.js";
 import { applied, type Message, messages } from "./messages.js";
@@ -116,8 +116,16 @@ export class Room extends Operations {
     const asked = { ...fields, lease_seconds: leaseSeconds };
     const holding = await acquire(this.#session, asked, Math.min(waitSeconds, MAX_SECONDS), signal);
     const { resources = [], mode } = fields;
-    const check = () => holding.check();
-    const lease = { resources, mode, token: holding.token, signal: holding.signal, check };
+    const lease = {
+      resources,
+      mode,
+      token: holding.token,
+      get signal() {
+        holding.expire();
+        return holding.signal;
+      },
+      check: () => holding.check(),
+    };
     return under(holding, () => body(lease));
   }
 
@@ -129,7 +137,7 @@ export class Room extends Operations {
       const seat = await elect(session, signal);
       return await under(seat, () => body(new Leader(seat)));
     } finally {
-      if (!--session.campaigns) await session.heartbeat(false);
+      if (!--session.campaigns) await atMost(1, session.heartbeat(false));
     }
   }
 
@@ -138,17 +146,22 @@ export class Room extends Operations {
     const [session, call] = [this.#session, { signal, forever: true }];
     const awaits = ({ state, voters, votes }: DecisionStatus) =>
       state === "open" && voters.includes(this.agent) && !Object.hasOwn(votes, this.agent);
-    try {
-      const { decisions, last_id } = await session.gateway.state(call, "tasks,records,barriers");
-      for (const old of Object.values(decisions).filter(awaits))
-        yield this.decision(old.proposal_id);
-      const query = { after: last_id, type: "decision.propose", to: this.agent };
-      for await (const entry of applied(session, query, signal)) {
-        const decision = this.decision(String(entry.proposal_id));
-        if (awaits(await decision.look(signal))) yield decision;
+    // If a compaction overtakes it, it starts from the state again.
+    for (;;) {
+      try {
+        const { decisions, last_id } = await session.gateway.state(call, "tasks,records,barriers");
+        for (const old of Object.values(decisions).filter(awaits)) {
+          yield this.decision(old.proposal_id);
+        }
+        const query = { after: last_id, type: "decision.propose", to: this.agent };
+        for await (const entry of applied(session, query, signal)) {
+          const decision = this.decision(String(entry.proposal_id));
+          if (awaits(await decision.look(signal))) yield decision;
+        }
+        return;
+      } catch (error) {
+        if (!isTrimmed(error)) return session.unlessLeft(error);
       }
-    } catch (error) {
-      session.unlessLeft(error);
     }
   }
 

@@ -1,6 +1,6 @@
 // A task as its handler sees it.
 
-import { context, ignore } from "./async.js";
+import { context } from "./async.js";
 import { type Attempt, fitLabel, unsendable } from "./attempt.js";
 import { GiveUp, NotFound, type TaskFailed } from "./errors.js";
 import {
@@ -37,12 +37,6 @@ type Found<Result> = Result | null | undefined | false;
 // biome-ignore lint/suspicious/noConfusingVoidType: an effect may return nothing
 type Logged<Result> = Result extends undefined | void ? null : Result;
 
-/** A suspension rejects every wait, also one that the handler has not awaited yet. */
-function handled<T>(promise: Promise<unknown>): Promise<T> {
-  promise.catch(ignore);
-  return promise as Promise<T>;
-}
-
 /**
  * One attempt at a task. A task that waits gives up its worker, and later runs from the top: its
  * steps, spawns and waits then replay.
@@ -59,7 +53,6 @@ export class Task<Payload = unknown> implements LeaseHandle {
   readonly resources: readonly string[];
   readonly requiredSteps: readonly string[];
   readonly token: number;
-  readonly signal: AbortSignal;
   readonly #attempt: Attempt;
   readonly #steps: Steps;
   readonly #waits: Waits;
@@ -78,10 +71,14 @@ export class Task<Payload = unknown> implements LeaseHandle {
     this.resources = grant.resources ?? [];
     this.requiredSteps = grant.required_steps ?? [];
     this.token = attempt.holding.token;
-    this.signal = attempt.signal;
     this.#attempt = attempt;
     this.#steps = new Steps(attempt);
     this.#waits = new Waits(attempt, this.#steps.branches);
+  }
+
+  get signal(): AbortSignal {
+    this.#attempt.holding.expire();
+    return this.#attempt.signal;
   }
 
   check(): void {
@@ -100,7 +97,7 @@ export class Task<Payload = unknown> implements LeaseHandle {
     options: StepOptions<Result> = {},
   ): Promise<Logged<Result>> {
     this.#waits.wentOn();
-    return handled(this.#steps.run(name, effect, options));
+    return this.#attempt.call(() => this.#steps.run(name, effect, options));
   }
 
   /** Submits a child. `key` tells it from its siblings, and gives the same child on replay. */
@@ -109,7 +106,7 @@ export class Task<Payload = unknown> implements LeaseHandle {
     payload: unknown,
     options: TaskOptions & { key: string | number },
   ): Promise<TaskHandle<Result>> {
-    return handled(this.#spawn(name, payload, options));
+    return this.#attempt.call(() => this.#spawn(name, payload, options));
   }
 
   async #spawn(name: string, payload: unknown, options: TaskOptions & { key: string | number }) {
@@ -154,7 +151,9 @@ export class Task<Payload = unknown> implements LeaseHandle {
     if (!listed.every((task) => task instanceof TaskHandle)) {
       throw new GiveUp("gather takes tasks' handles, such as `await task.spawn()` gives");
     }
-    return handled(this.#waits.gather(listed, options.returnExceptions ?? false, options.signal));
+    return this.#attempt.call(() =>
+      this.#waits.gather(listed, options.returnExceptions ?? false, options.signal),
+    );
   }
 
   /** As `what.result()`, but it holds no worker, and ends the same way on replay. */
@@ -162,13 +161,14 @@ export class Task<Payload = unknown> implements LeaseHandle {
   waitFor(what: Decision, options?: Abortable): Promise<string>;
   waitFor(what: Barrier, options?: Abortable): Promise<Passage>;
   waitFor(what: TaskHandle | Decision | Barrier, { signal }: Abortable = {}) {
-    if (!(what instanceof TaskHandle)) return handled(this.#waits.waitFor(what, signal));
-    return handled(this.gather([what], { signal }).then(([result]) => result));
+    if (!(what instanceof TaskHandle))
+      return this.#attempt.call(() => this.#waits.waitFor(what, signal));
+    return this.#attempt.call(() => this.gather([what], { signal }).then(([result]) => result));
   }
 
   /** Waits, without a worker, until `seconds` after this sleep was first reached. */
   sleep(name: string, seconds: number, { signal }: Abortable = {}): Promise<void> {
-    return handled(this.#waits.sleep(name, seconds, signal));
+    return this.#attempt.call(() => this.#waits.sleep(name, seconds, signal));
   }
 
   /** Waits, without a worker, for the next signal called `name`, or throws `TimeoutError`. */
@@ -176,14 +176,20 @@ export class Task<Payload = unknown> implements LeaseHandle {
     name: string,
     { withinSeconds, signal }: Abortable & { withinSeconds?: number } = {},
   ): Promise<Value> {
-    return handled(this.#waits.receive(name, withinSeconds, signal));
+    return this.#attempt.call(() => this.#waits.receive(name, withinSeconds, signal));
   }
 
   /** Reports progress to readers of `updates()`. They get it once, however often it is replayed. */
-  async emit(update: unknown): Promise<void> {
-    this.check();
+  emit(update: unknown): Promise<void> {
+    return this.#attempt.call(() => this.#attempt.running.add(this.#emit(update)));
+  }
+
+  async #emit(update: unknown): Promise<void> {
+    const inStep = context.getStore()?.step !== undefined;
+    if (inStep) this.check();
+    else this.#attempt.checkOpen();
     // An effect does not replay, so it would put the count out.
-    const sequence = context.getStore()?.step ? undefined : ++this.#emitted;
+    const sequence = inStep ? undefined : ++this.#emitted;
     const fields = { type: "task.update", task_id: this.id, payload: update, sequence };
     await this.#attempt.send(fields).catch(tolerate("already_exists"));
   }

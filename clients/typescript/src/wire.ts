@@ -110,6 +110,7 @@ export interface State {
   last_id: string;
   ts: string;
   heartbeat_seconds: number;
+  remember_seconds: number;
   coordinator: { epoch: number; request: string | null };
   decisions: Record<string, DecisionStatus>;
 }

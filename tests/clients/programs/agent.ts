@@ -5,7 +5,7 @@ import { setTimeout } from "node:timers/promises";
 import { join, type Task } from "roomlog";
 
 const forever = (signal: AbortSignal) => setTimeout(2 ** 30, null, { signal });
-const room = await join();
+const room = await join(undefined, { timeoutSeconds: Number(process.env.TIMEOUT_SECONDS ?? 30) });
 const stop = new AbortController();
 process.on("SIGTERM", () => {
   stop.abort();
@@ -62,12 +62,23 @@ const handlers = {
     return room.agent;
   },
 
+  async block(task: Task) {
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 2000);
+    console.log(`${task.id} aborted: ${task.signal.aborted}`);
+    await task.step("late", () => console.log("an effect ran"));
+  },
+
   async hold(task: Task) {
     console.log(`${task.id} holds`);
     await once(task.signal, "abort");
     console.log(`${task.id} ${task.signal.reason}`);
   },
 };
+
+async function vote() {
+  for await (const decision of room.proposals()) await decision.vote("yes");
+}
+if (process.env.VOTES) void vote();
 
 const started = await room.work(handlers, {
   stop: stop.signal,

@@ -2,9 +2,11 @@
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
-import { createServer } from "node:http";
+import { createServer, globalAgent, type IncomingMessage, request } from "node:http";
+import { buffer } from "node:stream/consumers";
 import { describe, it } from "node:test";
 import { setTimeout } from "node:timers/promises";
+import { inspect } from "node:util";
 import * as roomlog from "roomlog";
 import { GiveUp, join, RetryLater, type Room, type Task, type TaskHandle } from "roomlog";
 
@@ -12,14 +14,19 @@ const protocol = Number(process.argv[2]);
 let rooms = 0;
 
 /** `other` is another agent, and an operator. */
-function test(name: string, since: number, body: (room: Room, other: Room) => Promise<void>) {
+function test(
+  name: string,
+  since: number,
+  body: (room: Room, other: Room) => Promise<void>,
+  settings = {},
+) {
   const roomName = `p${protocol}-${rooms++}`;
   if (since > protocol) return;
   it(name, { timeout: 100_000 }, async () => {
     await fetch(`${process.env.ROOMLOG_GATEWAY}/v1/rooms/${roomName}/messages`, {
       method: "POST",
       headers: { authorization: `Bearer ${process.env.OTHER_TOKEN}` },
-      body: JSON.stringify({ type: "room.open", protocol, heartbeat_seconds: 1 }),
+      body: JSON.stringify({ type: "room.open", protocol, heartbeat_seconds: 1, ...settings }),
     });
     const [room, other] = [
       await join(roomName),
@@ -27,6 +34,30 @@ function test(name: string, since: number, body: (room: Room, other: Room) => Pr
     ];
     await body(room, other).finally(() => Promise.all([room.leave(), other.leave()]));
   });
+}
+
+/** A proxy's URL. `fault` may give a status to answer with, in place of the gateway's `pass()`. */
+async function proxy(fault: (body: string, pass: () => Promise<IncomingMessage>) => unknown) {
+  const server = createServer(async (given, out) => {
+    const body = await buffer(given);
+    let passed: Promise<IncomingMessage> | undefined;
+    const pass = () => {
+      const { method, headers, url } = given;
+      passed ??= new Promise((resolve) => {
+        const onward = request(`${process.env.ROOMLOG_GATEWAY}${url}`, { method, headers });
+        onward.on("response", resolve).on("error", () => out.destroy());
+        onward.end(body);
+        out.on("close", () => onward.destroy());
+      });
+      return passed;
+    };
+    const status = await fault(String(body), pass);
+    if (typeof status === "number") return out.writeHead(status).end("<html>");
+    const answer = await pass();
+    return answer.pipe(out.writeHead(Number(answer.statusCode), answer.headers));
+  });
+  await once(server.unref().listen(0, "127.0.0.1"), "listening");
+  return `http://127.0.0.1:${Object(server.address()).port}`;
 }
 
 async function reaches(task: TaskHandle, state: string) {
@@ -230,9 +261,7 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
   });
 
   test("it passes over a proxy that has lost its gateway, or gives up", 2, async (room) => {
-    const proxy = createServer((_, response) => response.writeHead(502).end("<html>")).unref();
-    await once(proxy.listen(0, "127.0.0.1"), "listening");
-    const url = `http://127.0.0.1:${Object(proxy.address()).port}`;
+    const url = await proxy(() => 502);
     await assert.rejects(join(room.name, { url, timeoutSeconds: 0.5 }), { name: "LogUnreachable" });
     await (await join(room.name, { url: [url, `${process.env.ROOMLOG_GATEWAY}/`] })).leave();
   });
@@ -240,6 +269,103 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
   test("more calls than it sends at once all get their turn", 2, async (room) => {
     const ids = await Promise.all(Array.from({ length: 80 }, () => room.send("chat")));
     assert.equal(new Set(ids).size, 80);
+  });
+
+  test("any number of waits leaves connections for renewals", 2, async (room) => {
+    const url = await proxy(() => {});
+    const crowd = await join(room.name, { url });
+    const [slow, quick] = [await crowd.announce(), await crowd.announce()];
+    const bored = new AbortController();
+    const { signal } = bored;
+    const waits = Array.from({ length: 140 }, () => slow.result({ signal }).catch((e) => e.name));
+    const last = quick.result();
+    await crowd.send("chat");
+    const open = Number(globalAgent.sockets[`${new URL(url).host}:`]?.length);
+    const { token } = await room.post({ type: "task.claim", task_id: quick.id });
+    await room.post({ type: "task.complete", token, result: "seen" });
+    assert.equal(await last, "seen");
+    bored.abort();
+    assert.deepEqual(new Set(await Promise.all(waits)), new Set(["AbortError"]));
+    await crowd.leave();
+    assert.ok(open < 100, `${open} requests at once`);
+  });
+
+  test(
+    "an outage that outlasts a message's key does not repeat it",
+    2,
+    async (room) => {
+      let lostAt = 0;
+      const url = await proxy(async (body, pass) => {
+        if (!body.includes("chat")) return;
+        if (!lostAt && (await pass()).statusCode === 201) lostAt = performance.now();
+        return lostAt && performance.now() < lostAt + 4100 ? 502 : undefined;
+      });
+      const cutOff = await join(room.name, { url });
+      const inbox = room.messages([], { includeOwn: true });
+      await assert
+        .rejects(cutOff.send("chat"), roomlog.OutcomeUnknown)
+        .finally(() => cutOff.leave());
+      await room.send("end");
+      assert.deepEqual(
+        (await take(2, inbox)).map(({ type }) => type),
+        ["chat", "end"],
+      );
+    },
+    { remember_seconds: 4 },
+  );
+
+  test("a result that cannot be sent ends its task", 2, async (room) => {
+    const url = await proxy((body) => (body.includes("bulky") ? 413 : undefined));
+    const worker = await join(room.name, { url });
+    let deep: unknown[] = [];
+    for (let depth = 0; depth < 100_000; depth++) deep = [deep];
+    const working = worker.work({ large: () => "bulky", deep: () => deep }, { maxTasks: 2 });
+    const tasks = [await room.submit("large"), await room.submit("deep")];
+    await working.finally(() => worker.leave());
+    for (const task of tasks) assert.match(`${(await task.status()).error}`, /cannot be sent/);
+  });
+
+  test("an update that is not awaited still comes before the result", 2, async (room) => {
+    const url = await proxy((body) => body.includes("task.update") && setTimeout(300));
+    const worker = await join(room.name, { url });
+    void worker.work((task) => void task.emit("nearly"));
+    const updates = await take(9, (await room.announce()).updates());
+    await worker.leave();
+    assert.equal(updates[0]?.payload, "nearly");
+  });
+
+  test("a handler that swallows its suspension cannot spin, or end its task", 2, async (room) => {
+    let caught = 0;
+    async function stubborn(task: Task) {
+      while (caught < 10_000) {
+        try {
+          return await task.receive("go");
+        } catch {
+          caught++;
+        }
+      }
+      return "spun";
+    }
+    const careless = (task: Task) =>
+      task.receive("go").catch(() => task.step("wrong", () => "ran").catch(() => "caught"));
+    void room.work({ stubborn, careless }, { leaseSeconds: 999 });
+    for (const name of ["stubborn", "careless"]) {
+      const run = await room.submit(name);
+      await reaches(run, "waiting");
+      await run.signal("go", "heard");
+      assert.equal(await run.result(), "heard");
+    }
+    assert.ok(caught < 1000);
+  });
+
+  test("nothing that a user may print holds the token", 2, async (room) => {
+    const wrong = await join(room.name, { token: "rl_secret" }).catch((error) => error);
+    const handles = [room, room.task("t"), room.decision("d"), room.barrier("b"), wrong];
+    assert.doesNotMatch(inspect(handles, { depth: 9, showHidden: true }), /rl_/);
+  });
+
+  test("an id that no URL can hold says so", 2, async (room) => {
+    for (const id of ["", ".", "..", "\ud800"]) assert.throws(() => room.task(id), /another name/);
   });
 
   if (protocol === 1) {
