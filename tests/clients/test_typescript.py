@@ -27,6 +27,7 @@ from support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / "tools" / "javascript" / "node_modules"
+TSC = [TOOLS / ".bin" / "tsc", "--strict", "--target", "es2022", "--module", "node16"]
 PAGES = [ROOT / "docs" / "how-to" / "typescript.md", ROOT / "clients" / "typescript" / "README.md"]
 EXAMPLES = [
     code for page in PAGES for code in re.findall(r"```ts\n(.*?)```", page.read_text(), re.S)
@@ -37,17 +38,14 @@ pytestmark = pytest.mark.heavy
 
 @pytest.fixture(scope="session")
 def programs(node_project):
-    """The programs and the manual's examples, checked strictly against the installed types."""
+    """The programs and the manual's examples, as JavaScript."""
     for program in (Path(__file__).parent / "programs").iterdir():
         shutil.copy(program, node_project)
     for number, code in enumerate(EXAMPLES):
         (node_project / f"example{number}.ts").write_text(code)
-    tsc = [TOOLS / ".bin" / "tsc", "--strict", "--target", "es2022", "--module", "node16"]
-    with_node = ["--skipLibCheck", "--lib", "es2022", "--typeRoots", TOOLS / "@types"]
-    subprocess.run([*tsc, *with_node, *node_project.glob("*.ts")], cwd=node_project, check=True)
-    # The package's own declarations are checked too, and need no types of Node's.
-    alone = ["--skipDefaultLibCheck", "--noEmit", "--lib", "es2022,webworker", "types.ts"]
-    subprocess.run([*tsc, *alone], cwd=node_project, check=True)
+    # Every pytest process does this, so it only strips the types.
+    stripping = ["--noCheck", "--noResolve", "--lib", "es5", *node_project.glob("*.ts")]
+    subprocess.run([*TSC, *stripping], cwd=node_project, check=True)
     return node_project
 
 
@@ -129,6 +127,14 @@ class Done:
 
 def done(key: str) -> Done:
     return Done("python", key)
+
+
+def test_the_programs_and_examples_fit_the_installed_types(programs):
+    with_node = ["--skipLibCheck", "--lib", "es2022", "--typeRoots", TOOLS / "@types"]
+    # The package's own declarations are checked too, and need no types of Node's.
+    alone = ["--skipDefaultLibCheck", "--lib", "es2022,webworker", "types.ts"]
+    for arguments in ([*with_node, *programs.glob("*.ts")], alone):
+        subprocess.run([*TSC, "--noEmit", *arguments], cwd=programs, check=True)
 
 
 async def test_every_role_of_the_agent_kit(programs):

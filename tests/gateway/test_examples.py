@@ -34,15 +34,12 @@ async def completions(log, count):
             return
 
 
-@pytest.mark.parametrize("kill_a_gateway", [False, True])
-async def test_three_languages_share_tasks_a_barrier_and_a_vote(
-    nats_url, room_name, node_project, kill_a_gateway
+async def test_three_languages_share_tasks_a_barrier_and_a_vote_though_a_gateway_dies(
+    nats_url, room_name, node_project
 ):
     shutil.copy(FOLDER / "agent.mjs", node_project)
     with ExitStack() as stack:
-        gateways = [
-            stack.enter_context(gateway_process(nats_url)) for _ in range(1 + kill_a_gateway)
-        ]
+        gateways = [stack.enter_context(gateway_process(nats_url)) for _ in range(2)]
         processes = {}
         for agent, command in COMMANDS.items():
             env = os.environ | {
@@ -58,9 +55,8 @@ async def test_three_languages_share_tasks_a_barrier_and_a_vote(
             processes[agent] = stack.enter_context(process)
             stack.callback(process.kill)
         async with await open_log(nats_url, room_name) as log, asyncio.timeout(150):
-            if kill_a_gateway:
-                await completions(log, 10)
-                gateways[0].process.kill()
+            await completions(log, 10)
+            gateways[0].process.kill()
             output = {
                 agent: (await asyncio.to_thread(process.communicate))[0].splitlines()
                 for agent, process in processes.items()

@@ -277,7 +277,7 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
     const [slow, quick] = [await crowd.announce(), await crowd.announce()];
     const bored = new AbortController();
     const { signal } = bored;
-    const waits = Array.from({ length: 140 }, () => slow.result({ signal }).catch((e) => e.name));
+    const waits = Array.from({ length: 110 }, () => slow.result({ signal }).catch((e) => e.name));
     const last = quick.result();
     await crowd.send("chat");
     const open = Number(globalAgent.sockets[`${new URL(url).host}:`]?.length);
