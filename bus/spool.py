@@ -4,6 +4,8 @@ import io
 import os
 from contextlib import suppress
 from typing import IO, Any
+from weakref import WeakSet
+from zlib import crc32
 
 from roomlog.protocol.model import Task
 from roomlog.protocol.packing import Span, move_out
@@ -19,62 +21,87 @@ class Spool:
     """Bytes that are appended, and read by slices. Past `MEMORY_BYTES` they go to a file.
 
     The file has no name, so it goes with this object or with the process. What it cannot take stays
-    in memory. Nothing in it is ever rewritten, so a forked child can read it. Only its maker adds.
+    in memory. Nothing in it is ever rewritten, so a forked child can read it. Only its maker adds,
+    and another thread may read meanwhile.
     """
 
     def __init__(self, file: IO[bytes] | None = None) -> None:
         """It starts with the content of `file`, which it then owns."""
         self.head = b""  # goes before all that was written
         self._file = file
-        self._in_file = os.fstat(file.fileno()).st_size if file else 0
-        self._tail = io.BytesIO()
+        # The length in the file, and what follows it. They are one value, so they change together.
+        self._parts = os.fstat(file.fileno()).st_size if file else 0, io.BytesIO()
         self._write_at = MEMORY_BYTES
         self._maker = os.getpid()
 
     def __len__(self) -> int:
-        return len(self.head) + self._in_file + self._tail.tell()
+        in_file, tail = self._parts
+        return len(self.head) + in_file + tail.tell()
 
     def __getitem__(self, part: slice, /) -> bytes:
         start, stop, _ = part.indices(len(self))
+        in_file, tail = self._parts
         found = [self.head[start:stop]]
         start, stop = max(0, start - len(self.head)), stop - len(self.head)
-        while self._file and start < (end := min(stop, self._in_file)):
+        while self._file and start < (end := min(stop, in_file)):
             found.append(os.pread(self._file.fileno(), end - start, start))
             if not found[-1]:
                 raise OSError("a file of roomlog's was cut short while it was in use")
             start += len(found[-1])
-        if start < stop:
-            with self._tail.getbuffer() as tail:
-                found.append(bytes(tail[start - self._in_file : stop - self._in_file]))
+        if start < stop:  # `getvalue` makes no copy, and unlike `getbuffer` it blocks no write
+            found.append(tail.getvalue()[start - in_file : stop - in_file])
         return b"".join(filter(None, found))
 
     def write(self, data: bytes) -> None:
-        self._tail.write(data)
-        if self._tail.tell() >= self._write_at:
+        tail = self._parts[1]
+        tail.write(data)
+        if tail.tell() >= self._write_at:
             if self._maker == os.getpid():
                 with suppress(OSError):
                     self._write_out()
-            self._write_at = self._tail.tell() + _WRITE_BYTES
+            self._write_at = self._parts[1].tell() + _WRITE_BYTES
 
     def _write_out(self) -> None:
         import tempfile  # slow to import, and most readers never need it
 
         self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        disk, size = os.fstatvfs(self._file.fileno()), self._tail.tell()
-        if disk.f_bavail * disk.f_frsize - size >= _KEEP_FREE_BYTES:
-            with self._tail.getbuffer() as tail:
-                written = os.pwrite(self._file.fileno(), tail, self._in_file)
-                self._tail = io.BytesIO()
-                self._tail.write(tail[written:])
-            self._in_file += written
+        disk, (in_file, tail) = os.fstatvfs(self._file.fileno()), self._parts
+        if disk.f_bavail * disk.f_frsize - tail.tell() >= _KEEP_FREE_BYTES:
+            written, rest = os.pwrite(self._file.fileno(), tail.getvalue(), in_file), io.BytesIO()
+            rest.write(tail.getvalue()[written:])
+            self._parts = in_file + written, rest
 
     def finish(self) -> "bytes | Spool":
         """Plain bytes, unless some are in the file."""
-        return self if self._in_file else self.head + self._tail.getvalue()
+        in_file, tail = self._parts
+        return self if in_file else self.head + tail.getvalue()
 
     def __del__(self) -> None:
         if self._file:
             self._file.close()
+
+
+class _Value:
+    """A value's JSON in a spool. It is checked when read, since verdicts and snapshots use it."""
+
+    __slots__ = ("__weakref__", "checksum", "length", "place")
+
+    def __init__(self, spool: Spool, encoded: bytes) -> None:
+        self.length, self.checksum = len(encoded), crc32(encoded)
+        self.put(spool, encoded)
+
+    def put(self, spool: Spool, encoded: bytes) -> None:
+        spool.write(encoded)
+        self.place = spool, len(spool) - self.length
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, part: slice, /) -> bytes:
+        spool, start = self.place
+        if crc32(encoded := spool[start : start + self.length]) != self.checksum:
+            raise OSError("a temporary file is damaged: check the disk of TMPDIR, and join again")
+        return encoded[part]
 
 
 class _ValueFiles:
@@ -82,6 +109,8 @@ class _ValueFiles:
 
     def __init__(self) -> None:
         self._spool = Spool()
+        self._values = WeakSet[_Value]()  # those of the newest file
+        self._older: list[WeakSet[_Value]] = []
         self._maker = os.getpid()
 
     def __call__(self, task: Task) -> None:
@@ -96,10 +125,23 @@ class _ValueFiles:
 
     def _keep(self, encoded: bytes) -> Span:
         if len(self._spool) >= _VALUE_FILE_BYTES or self._maker != os.getpid():
-            self._spool, self._maker = Spool(), os.getpid()
-        start = len(self._spool)
-        self._spool.write(encoded)
-        return Span(self._spool, start, len(encoded))
+            self._next_file()
+        self._values.add(value := _Value(self._spool, encoded))
+        return Span(value, 0, len(encoded))
+
+    def _next_file(self) -> None:
+        """It takes over what little is left in old files, which one task could keep for ever."""
+        older, self._older = self._older, [self._values]
+        self._spool, self._values, self._maker = Spool(), WeakSet(), os.getpid()
+        room = _VALUE_FILE_BYTES // 4
+        for values in older:
+            if (size := sum(map(len, values))) > room:
+                self._older.append(values)
+                continue
+            room -= size
+            for value in values:
+                value.put(self._spool, value[:])
+                self._values.add(value)
 
     def __reduce__(self) -> Any:
         return _ValueFiles, ()

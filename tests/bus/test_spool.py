@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 import tempfile
 import tracemalloc
 from contextlib import contextmanager
@@ -91,6 +92,49 @@ def test_a_long_life_holds_neither_the_text_nor_its_files(monkeypatch, files):
     check(room.room, range(41, 60))
     assert len(files) >= 8
     assert sum(not file.closed for file in files) <= 4
+
+
+def test_a_few_tasks_that_stay_keep_no_old_file_open(monkeypatch, files):
+    monkeypatch.setattr(spool, "_VALUE_FILE_BYTES", 1024 * KB)
+    room = spilling(remember_seconds=3)
+    for n in range(60):
+        room.post(
+            "a", "task.announce", task_id=f"s{n}", payload=f"{n:2000}", capabilities=["x"]
+        )
+        room.post("a", "task.cancel", task_id=f"s{n}")
+        assert room.post("a", "task.retry", task_id=f"s{n}").ok
+        finish(room, [n])
+        room.wait(1)
+    assert all(room.room.tasks[f"s{n}"].payload == f"{n:2000}" for n in range(60))
+    assert len(files) >= 8
+    assert sum(not file.closed for file in files) <= 3
+
+
+def test_a_value_that_was_damaged_in_its_file_is_neither_used_nor_passed_on(files):
+    finish(room := spilling(), range(2))
+    os.pwrite(files[0].fileno(), b"y", 100)
+    with pytest.raises(OSError, match="TMPDIR"):
+        check(room.room, [0])
+    with pytest.raises(OSError, match="TMPDIR"):
+        snapshot.dump(room.room, room.last)
+
+
+def test_a_handlers_thread_may_read_at_any_point_of_a_write():
+    kept, whole, wrong = Spool(), Random(3).randbytes(200 * KB), []
+
+    def read(frame, event, _):
+        if kept[:written] != whole[:written] or len(kept) < written:
+            wrong.append(frame.f_lineno)
+        return read
+
+    tracer = sys.gettrace()
+    for written in range(0, len(whole), 20 * KB):
+        sys.settrace(read)
+        try:
+            kept.write(whole[written : written + 20 * KB])
+        finally:
+            sys.settrace(tracer)
+    assert (wrong, kept[:]) == ([], whole)
 
 
 def test_the_dashboard_shows_a_value_alike_from_a_file():
