@@ -149,7 +149,7 @@ class ScheduleKeeper(Listener):
             self._session.reader.listen(self)
             self._session.background.spawn(self._run())
         state = self._session.state
-        for task in state.tasks.values():
+        for task in state.unfinished_tasks():
             self._note(task)
         for schedule_id in (*_ids(state), *self._ticks):
             self._look_in(schedule_id, 0)

@@ -15,6 +15,7 @@ from roomlog.bus.memory import wall_clock
 from roomlog.bus.snapshots import SNAPSHOT_EVERY, SnapshotWriter
 from roomlog.protocol.entry import Entry
 from roomlog.protocol.rules import UnsupportedProtocol, judge
+from roomlog.protocol.snapshot import BadSnapshot
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.times import SECOND
 from roomlog.protocol.verdicts import Judged
@@ -158,6 +159,9 @@ class Reader:
             await work()
         except UnsupportedProtocol as error:
             self.fail(LogBroken(str(error)))
+        except BadSnapshot as error:
+            advice = "check the disk of TMPDIR, and join again"
+            self.fail(LogBroken(f"this copy of room {self.log.room!r} is lost: {error}; {advice}"))
         except Exception as error:
             self.fail(error)
 

@@ -23,9 +23,12 @@ def interval(state: RoomState, least: int, size: int = 0) -> int:
     """Entries between snapshots. It grows with the state, so their cost an entry does not.
 
     `size`, the bytes in the last snapshot, covers a state of few things with large payloads.
+    A closed page is only copied, so it counts by its bytes and not by its tasks.
     A young room's state may grow as fast as its log, so the interval is at most half of that.
     """
-    parts = (state.tasks, state.leases, state.records, state.decisions, state.barriers)
+    if state.pages is not None:
+        size = max(size, sum(len(data) for _, data in state.pages.closed.values()))
+    parts = (state.decoded_tasks, state.leases, state.records, state.decisions, state.barriers)
     things = sum(len(part) for part in parts) + len(state.members)
     cost = max(2 * things + len(state.keys.uses) // 4, size // _BYTES_AN_ENTRY)
     return least << (min(cost, state.position // 4) // least).bit_length()
@@ -55,7 +58,10 @@ class SnapshotWriter:
     async def caught_up(self, state: RoomState, last: Entry | None, restored: int) -> None:
         """A joiner that had far to replay spares the next one."""
         self._live = True
-        if last is not None and state.position - restored > interval(state, self.every):
+        far = interval(state, self.every)
+        if state.pages is not None:  # the replay is nearly all that such a joiner pays for
+            far = max(self.every, far // 8)
+        if last is not None and state.position - restored > far:
             await self.save(state, last)
 
     def is_due(self, state: RoomState, entry: Entry) -> bool:

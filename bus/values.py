@@ -218,7 +218,9 @@ def refs_in(thing: object) -> Iterator[Ref]:
     if isinstance(thing, dict | list | tuple):
         for each in thing.values() if isinstance(thing, dict) else thing:
             yield from refs_in(each)
-    elif isinstance(thing, Struct | RoomState):
+    elif isinstance(thing, RoomState):  # its tasks may be in a mapping that is no dict
+        yield from refs_in([*thing.tasks.values(), *thing.records.values()])
+    elif isinstance(thing, Struct):
         for _, field in _REF_FIELDS:
             if (ref := getattr(thing, field, None)) is not None:
                 yield ref

@@ -57,7 +57,7 @@ def of_briefing(state: RoomState, plan_key: str) -> Iterator[Ref | None]:
     if (plan := state.records.get(plan_key)) is not None:
         yield plan.value_ref
     counts: dict[str, int] = {}
-    for task in sorted(state.tasks.values(), key=lambda task: not task.history):
+    for task in sorted(state.unfinished_tasks(), key=lambda task: not task.history):
         counts[task.state] = counts.get(task.state, 0) + 1
-        if task.state != "completed" and task.name is None and counts[task.state] <= _MOST_TASKS:
+        if task.name is None and counts[task.state] <= _MOST_TASKS:
             yield from of_task(task)

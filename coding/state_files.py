@@ -34,7 +34,7 @@ def replacing(path: str, mode: int = 0o600) -> Iterator[IO[bytes]]:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
             yield file
         os.replace(draft, path)
-    except OSError:
+    except BaseException:
         if os.path.exists(draft):
             os.unlink(draft)
         raise

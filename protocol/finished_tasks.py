@@ -3,7 +3,8 @@
 A snapshot groups them into pages by the position of their announcements. Opening a page puts its
 tasks, their tokens and their times to be forgotten where they would be after a replay. A page opens
 when one of its ids or tokens is looked up, when its first task is due to be forgotten, and when the
-tasks are listed. So no rule can tell that it was closed.
+tasks are listed. So no rule can tell that it was closed. A look-up therefore changes the state:
+only the thread that judges entries may make one.
 """
 
 import zlib
@@ -14,13 +15,15 @@ import msgspec
 
 from roomlog.protocol.model import Task
 from roomlog.protocol.packing import Span
-from roomlog.protocol.pieces import decode, decode_array
+from roomlog.protocol.pieces import PIECE_BYTES, BadSnapshot, decode, decode_array
 from roomlog.protocol.state import OPEN_PAGE, RoomState
 
 K = TypeVar("K")
 StoredDeadline = tuple[int, int, tuple[int, int | str]]
 
-_MOST_DEFLATED = 256 * 1024
+_MOST_DEFLATED = 2**20  # a longer array is mostly text, and slow to compress
+_COPIED = 8 * PIECE_BYTES  # of a closed page, in one piece
+_DAMAGED = "a page of finished tasks is damaged"
 
 
 class Page(msgspec.Struct, frozen=True, gc=False):
@@ -35,34 +38,51 @@ class Page(msgspec.Struct, frozen=True, gc=False):
     tokens: tuple[int, int] | None  # the least and the greatest
     first_due: int | None
     lengths: tuple[int, int, int]
+    checksum: int  # its bytes may be read from a file long after the snapshot was checked
+
+    def pieces(self, data: Span) -> Iterator[bytes]:
+        """Its bytes. If they are damaged, it raises after the last."""
+        checksum = 0
+        for start in range(0, len(data), _COPIED):
+            yield (piece := data[start : start + _COPIED])
+            checksum = zlib.crc32(piece, checksum)
+        if checksum != self.checksum:
+            raise BadSnapshot(_DAMAGED)
 
     def ids(self, data: Span) -> Iterator[str]:
+        """They are always short enough for zlib, which checks them."""
         return self._array(data, 0, str)
 
-    def forgetting(self, data: Span) -> Iterator[StoredDeadline]:
-        return self._array(data, 1, StoredDeadline)
-
-    def tasks(self, data: Span) -> Iterator[Task]:
-        return self._array(data, 2, Task)
+    def contents(self, data: Span) -> tuple[Iterator[Task], list[StoredDeadline]]:
+        """Its tasks, and their times to be forgotten."""
+        for _ in self.pieces(data):
+            pass
+        return self._array(data, 2, Task), list(self._array(data, 1, StoredDeadline))
 
     def _array(self, data: Span, index: int, kind: Any) -> Iterator[Any]:
         part = Span(data, sum(self.lengths[:index]), self.lengths[index])
         if part[:1] == b"[":
             return decode_array(part, kind)
-        items: list[Any] = decode(zlib.decompress(part[:]), list[kind])
+        try:
+            items: list[Any] = decode(zlib.decompress(part[:]), list[kind])
+        except zlib.error:
+            raise BadSnapshot(_DAMAGED) from None
         return iter(items)
 
 
 def deflated(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """One of a page's arrays as it is stored. A long one is mostly text, and slow to compress."""
-    text = b""
+    """One of a page's arrays as it is stored. Some pieces are empty, as in `PieceWriter`."""
+    held, size = [], 0
     for piece in pieces:
-        text += piece
-        if len(text) > _MOST_DEFLATED:
-            yield text
+        held.append(piece)
+        if (size := size + len(piece)) > _MOST_DEFLATED:
+            yield from held
             yield from pieces
             return
-    yield zlib.compress(text, 1)
+        yield b""
+    compressor = zlib.compressobj(1)
+    yield from map(compressor.compress, held)
+    yield compressor.flush()
 
 
 class Pages:
@@ -94,14 +114,19 @@ class Pages:
         room.pages = self
 
     def open(self, number: int) -> None:
+        """If reading fails, nothing has changed."""
         page, data = self.closed[number]
-        for task in page.tasks(data):
+        stored, forgetting = page.contents(data)
+        tasks = []
+        for task in stored:
+            if self._on_open:
+                self._on_open(task)
+            tasks.append(task)
+        for task in tasks:
             self.tasks[task.id] = task
             for attempt in task.history:
                 self.task_of_token[attempt.token] = task
-            if self._on_open:
-                self._on_open(task)
-        for due, position, subject in page.forgetting(data):
+        for due, position, subject in forgetting:
             self._forgetting.put(subject, due, position)
         self._forgetting.discard((OPEN_PAGE, number))
         self.count -= page.count
@@ -122,9 +147,9 @@ class Pages:
 
     def _open_for_id(self, task_id: str) -> None:
         if self._page_of is None:
-            self._page_of = {}
-            for number, (page, data) in self.closed.items():
-                self._page_of.update(dict.fromkeys(page.ids(data), number))
+            self._page_of = {
+                each: page.number for page, data in self.closed.values() for each in page.ids(data)
+            }
         if (found := self._page_of.get(task_id)) in self.closed:
             self.open(found)
 

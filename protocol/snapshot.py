@@ -50,7 +50,6 @@ _LEFT_OUT = {"upgraded_at": None, "max_bytes": DEFAULT_MAX_BYTES, "version_floor
 PAGE_POSITIONS = 1024
 PAGE_LEAST = 16  # fewer finished tasks in a page's positions stay in the body
 _HEADER_BYTES = 8192
-_COPIED = 8 * PIECE_BYTES  # of a closed page, in one piece
 _TASKS = b',"tasks":['  # only settings and members come first, and neither can contain this
 _by_position = attrgetter("position")
 
@@ -110,7 +109,7 @@ class Writer:
         assert last.position == room.position, "a snapshot is named by the last entry in it"
         self._room, self._paged = room, paged
         # Copies, since a look at the state between two pieces may open a page.
-        self._tasks = list((room.pages or room).tasks.values())
+        self._tasks = list(room.decoded_tasks.values())
         self._forgetting: list[Any] = list(room.forgetting)
         self._closed = dict(room.pages.closed) if room.pages else {}
         self._pages: list[Page] = []
@@ -155,10 +154,11 @@ class Writer:
                 page, data = self._closed[number]
                 if self._paged and not tasks:
                     self._pages.append(page)
-                    yield from (data[at : at + _COPIED] for at in range(0, len(data), _COPIED))
+                    yield from page.pieces(data)
                     continue
-                tasks += page.tasks(data)
-                due.update((deadline[2][1], deadline) for deadline in page.forgetting(data))
+                stored, forgetting = page.contents(data)
+                tasks += stored
+                due.update((deadline[2][1], deadline) for deadline in forgetting)
             if not self._paged or len(tasks) < PAGE_LEAST:
                 self._tasks += tasks
             else:
@@ -170,12 +170,13 @@ class Writer:
         self._header.pages = sum(sum(page.lengths) for page in self._pages)
 
     def _write_page(self, number: int, tasks: list[Task], due: list[Any]) -> Iterator[bytes]:
-        lengths = [0, 0, 0]
+        lengths, checksum = [0, 0, 0], 0
         ids = [task.id for task in tasks]
         plain = (iter([msgspec.json.encode(each)]) for each in (ids, due))
         for index, array in enumerate((*plain, PieceWriter().bare_array(tasks))):
             for piece in deflated(array):
                 lengths[index] += len(piece)
+                checksum = crc32(piece, checksum)
                 yield piece
         tokens = [attempt.token for task in tasks for attempt in task.history]
         page = Page(
@@ -185,6 +186,7 @@ class Writer:
             tokens=(min(tokens), max(tokens)) if tokens else None,
             first_due=due[0][0] if due else None,
             lengths=(lengths[0], lengths[1], lengths[2]),
+            checksum=checksum,
         )
         self._pages.append(page)
 
@@ -254,7 +256,7 @@ def read_header(snapshot: Sliceable) -> Header:
 def load(snapshot: Sliceable, last: Entry) -> RoomState:
     """The state in `snapshot`, provided that `last` is the very entry at which it was taken."""
     room = RoomState()
-    for _ in load_into(room, snapshot, last):
+    for _ in load_into(room, snapshot, last, lazy=False):
         pass
     return room
 
@@ -317,9 +319,7 @@ def _load_tasks(room: RoomState, data: Sliceable) -> Generator[None, None, Any]:
     return decode(head + data[max(end, len(head)) :], _outline())
 
 
-def load_into(
-    room: RoomState, snapshot: Sliceable, last: Entry, *, lazy: bool = True
-) -> Iterator[None]:
+def load_into(room: RoomState, snapshot: Sliceable, last: Entry, *, lazy: bool) -> Iterator[None]:
     """`load` into a new state. It yields wherever its caller may let other work run.
 
     If `lazy`, pages of finished tasks stay closed, and the state reads them from `snapshot` later.

@@ -1,7 +1,7 @@
 """A room's state: a pure function of its log. Only the rules change it."""
 
 from collections import OrderedDict
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, Final
 
 from roomlog.protocol.indexes.idempotency import Keys
@@ -11,6 +11,7 @@ from roomlog.protocol.indexes.ready_tasks import ReadyTasks
 from roomlog.protocol.indexes.resources import ResourceIndex
 from roomlog.protocol.messages import DEFAULT_MAX_BYTES, PROTOCOL, RoomOpen
 from roomlog.protocol.model import (
+    FINISHED_STATES,
     Barrier,
     Decision,
     Lease,
@@ -119,6 +120,16 @@ class RoomState:
     @property
     def coordinator(self) -> Lease | None:
         return None if self.seat.request is None else self.leases[self.seat.request]
+
+    @property
+    def decoded_tasks(self) -> Mapping[str, Task]:
+        """`tasks` less the finished ones in closed pages, in no order. Reading it opens none."""
+        return self.tasks if self.pages is None else self.pages.tasks
+
+    def unfinished_tasks(self) -> list[Task]:
+        """In the order of their announcements."""
+        found = (task for task in self.decoded_tasks.values() if task.state not in FINISHED_STATES)
+        return sorted(found, key=lambda task: task.position)
 
     def coordinates(self, agent: str) -> bool:
         lease = self.coordinator

@@ -98,7 +98,8 @@ class Task(LeaseHandle, Generic[Payload]):
 
     @property
     def _task(self) -> model.Task:
-        return self._session.state.tasks.get(self.id, self._known)
+        """A handler's thread may ask, so this must open no page."""
+        return self._session.state.decoded_tasks.get(self.id, self._known)
 
     @cached_property
     def room(self) -> "Room":

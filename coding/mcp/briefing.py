@@ -8,7 +8,7 @@ from roomlog.coding.agent_state import AgentState, Item
 from roomlog.coding.formatting import label, labels, untrusted
 from roomlog.coding.large_values import shown as value_of
 from roomlog.protocol.entry import message_id
-from roomlog.protocol.model import FINISHED_STATES, Barrier, Decision, Task
+from roomlog.protocol.model import Barrier, Decision, Task
 from roomlog.protocol.times import whole_seconds
 
 MOST_BYTES = 6000
@@ -28,8 +28,8 @@ def briefing(agent_state: AgentState, now: int) -> str:
     state, agent = agent_state.state, agent_state.agent
     me, worktree = agent.name, agent.current_worktree()
     held = holdings.held_by(state, me)
-    unnamed = (task for task in state.tasks.values() if task.name is None)  # the rest are a pool's
-    unfinished = [task for task in unnamed if task.state not in FINISHED_STATES]
+    # A task with a name is a pool's.
+    unfinished = [task for task in state.unfinished_tasks() if task.name is None]
     waiting = sorted(
         (t for t in unfinished if t.state == "open"), key=lambda t: (-t.priority, not t.history)
     )

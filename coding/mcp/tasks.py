@@ -140,7 +140,7 @@ def _only_own_in_the_way(session: McpSession, task: Task) -> list[str]:
 
 
 def _behind_own_paths(session: McpSession) -> Task | None:
-    tasks = (task for task in session.state.tasks.values() if not task.capabilities)
+    tasks = (task for task in session.state.unfinished_tasks() if not task.capabilities)
     return next((task for task in tasks if _only_own_in_the_way(session, task)), None)
 
 
@@ -160,7 +160,7 @@ def _refusal(session: McpSession, verdict: Verdict, task_id: str | None) -> Decl
     state = session.state
     task, name = state.tasks.get(task_id or ""), formatting.label(task_id or "")
     if verdict.code == "no_task":
-        stuck = [each.id for each in state.tasks.values() if each.state == "open" and not each.name]
+        stuck = [t.id for t in state.unfinished_tasks() if t.state == "open" and not t.name]
         why = f" These are open but need held paths or capabilities: {formatting.labels(stuck)}."
         return Declined(f"No task can be taken now.{why if stuck else ''} read_news can wait.")
     if task is None:

@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from random import Random
 
@@ -80,7 +81,7 @@ def test_only_the_page_that_is_asked_for_is_decoded():
     room.wait(10)
     tokens = finish(room, 900, first=300)
     data = snapshot.dump(room.room, room.last)
-    room.room = state = snapshot.load(data, room.last)
+    room.room = state = loaded(data, room.last)
     assert snapshot.dump(state, room.last) == data
     assert len(data) < 1200 * 50
     room.post("c", "lease.release", token=room.post("c", "lease.acquire", resources=["x"]).token)
@@ -99,13 +100,69 @@ def test_only_the_page_that_is_asked_for_is_decoded():
     assert [task.id for task in state.tasks.values()] == [f"t{n}" for n in range(300, 1200)]
 
 
-@pytest.mark.parametrize("length", [1, 20_000])
+@pytest.mark.parametrize("length", [1, 60_000])
 def test_a_page_holds_the_same_state_compressed_or_not(length):
     room = Transcript(2)
     finish(room, 20, "x" * length)
     data, flat = (snapshot.dump(room.room, room.last, paged=each) for each in (True, False))
     assert (b'"producer"' in data, b'"pages"' in flat) == (length > 1, False)
-    assert snapshot.dump(snapshot.load(data, room.last), room.last, paged=False) == flat
+    assert snapshot.dump(loaded(data, room.last), room.last, paged=False) == flat
+
+
+def test_tasks_that_were_announced_in_a_row_are_compressed():
+    room = Transcript(2)
+    for n in range(1000):
+        room.post("a", "task.announce", task_id=f"t{n}", payload="x" * 300)
+    for n in range(1000):
+        room.post("a", "task.cancel", task_id=f"t{n}")
+    assert len(snapshot.dump(room.room, room.last)) < 1000 * 50
+
+
+class Disk:
+    """A snapshot in a file that a test can damage, or whose next reads it can make fail."""
+
+    def __init__(self, data):
+        self.data, self.reads_left = bytearray(data), -1
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, part):
+        self.reads_left -= 1
+        if self.reads_left == -1:
+            raise OSError("Input/output error")
+        return bytes(self.data[part])
+
+
+def test_a_read_that_fails_leaves_the_state_as_it_was(tiny):
+    room = Transcript(2)
+    finish(room, 20)
+    data = snapshot.dump(room.room, room.last)
+    for reads in range(100):
+        state = loaded(disk := Disk(data), room.last)
+        disk.reads_left = reads
+        with suppress(OSError):
+            state.tasks.get("t1")
+            break
+        assert len(state.tasks) == 20
+        assert "t19" in state.tasks
+        assert snapshot.dump(state, room.last) == data
+    assert 5 < reads < 99
+
+
+@pytest.mark.parametrize("length", [1, 60_000])
+def test_a_page_that_was_damaged_after_loading_is_neither_used_nor_passed_on(length):
+    room = Transcript(2)
+    finish(room, 20, "x" * length)
+    data = snapshot.dump(room.room, room.last)
+    start = data.index(b"\n") + 1
+    for at in (start + 20, start + snapshot.read_header(data).pages - 400):
+        state = loaded(disk := Disk(data), room.last)
+        disk.data[at] ^= 1
+        with pytest.raises(snapshot.BadSnapshot, match="page of finished tasks is damaged"):
+            state.tasks.get("t1")
+        with pytest.raises(snapshot.BadSnapshot, match="page of finished tasks is damaged"):
+            snapshot.dump(state, room.last)
 
 
 def test_a_token_between_those_of_a_page_is_unknown():
@@ -114,17 +171,14 @@ def test_a_token_between_those_of_a_page_is_unknown():
     room.wait(1)
     token = room.post("c", "lease.acquire", resources=["x"]).token
     finish(room, 20, first=20)
-    assert (
-        snapshot.load(snapshot.dump(room.room, room.last), room.last).task_of_token.get(token)
-        is None
-    )
+    assert loaded(snapshot.dump(room.room, room.last), room.last).task_of_token.get(token) is None
 
 
 def test_a_page_may_open_between_two_pieces_of_a_snapshot():
     room = Transcript(2)
     finish(room, 2100)
     data = snapshot.dump(room.room, room.last)
-    state = snapshot.load(data, room.last)
+    state = loaded(data, room.last)
     writer, body = snapshot.Writer(state, room.last), b""
     for count, piece in enumerate(writer.body()):
         body += piece
@@ -137,7 +191,7 @@ def test_a_snapshot_written_to_a_file_loads():
     finish(room, 20)
     file.seek(7)
     snapshot.write_to(file, room.room, room.last)
-    state = snapshot.load(file.getvalue()[7:], room.last)
+    state = loaded(file.getvalue()[7:], room.last)
     assert snapshot.dump(state, room.last) == snapshot.dump(room.room, room.last)
 
 
@@ -146,7 +200,7 @@ def test_stored_pages_still_open():
     room = Transcript(2)
     finish(room, 20)
     data = (Path(__file__).parents[1] / "fixtures" / "pages-2.bin").read_bytes()
-    state = snapshot.load(data, room.last)
+    state = loaded(data, room.last)
     assert len(state.pages.closed) == 1
     assert state.tasks["t7"].payload == [7]
     assert room_view(state).tasks == room_view(room.room).tasks
