@@ -67,8 +67,9 @@ class Spool:
         self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         disk, (in_file, tail) = os.fstatvfs(self._file.fileno()), self._parts
         if disk.f_bavail * disk.f_frsize - tail.tell() >= _KEEP_FREE_BYTES:
-            written, rest = os.pwrite(self._file.fileno(), tail.getvalue(), in_file), io.BytesIO()
-            rest.write(tail.getvalue()[written:])
+            with tail.getbuffer() as data:
+                written, rest = os.pwrite(self._file.fileno(), data, in_file), io.BytesIO()
+                rest.write(data[written:])
             self._parts = in_file + written, rest
 
     def finish(self) -> "bytes | Spool":
