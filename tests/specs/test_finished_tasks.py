@@ -13,6 +13,7 @@ from roomlog.bus.spool import new_state
 from roomlog.protocol import finished_tasks, packing, pieces, snapshot
 from roomlog.protocol.codec import encode
 from roomlog.protocol.finished_tasks import Pages
+from roomlog.protocol.model import FINISHED_STATES
 from roomlog.protocol.packing import Span, in_memory
 from roomlog.protocol.rules import judge
 from roomlog.protocol.state import RoomState
@@ -65,6 +66,10 @@ def test_a_lazy_reader_never_differs_from_one_that_replayed(tiny, monkeypatch):
             assert encode(judge(lazy, entry).verdict) == encode(judge(replayed, entry).verdict)
             assert (len(lazy.tasks), lazy.size) == (len(replayed.tasks), replayed.size)
             if chance.random() < 0.1:
+                unfinished = [
+                    t.id for t in replayed.tasks.values() if t.state not in FINISHED_STATES
+                ]
+                assert [task.id for task in lazy.unfinished_tasks()] == unfinished
                 data = snapshot.dump(lazy, entry)
                 assert data == snapshot.dump(replayed, entry)
                 lazy = loaded(data, entry, lazy=chance.random() < 0.9)
