@@ -98,9 +98,7 @@ def test_a_few_tasks_that_stay_keep_no_old_file_open(monkeypatch, files):
     monkeypatch.setattr(spool, "_VALUE_FILE_BYTES", 1024 * KB)
     room = spilling(remember_seconds=3)
     for n in range(60):
-        room.post(
-            "a", "task.announce", task_id=f"s{n}", payload=f"{n:2000}", capabilities=["x"]
-        )
+        room.post("a", "task.announce", task_id=f"s{n}", payload=f"{n:2000}", capabilities=["x"])
         room.post("a", "task.cancel", task_id=f"s{n}")
         assert room.post("a", "task.retry", task_id=f"s{n}").ok
         finish(room, [n])
