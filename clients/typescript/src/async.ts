@@ -117,11 +117,7 @@ export class Pending {
 export class Semaphore {
   readonly #queue: (() => void)[] = [];
 
-  constructor(private free: number) {}
-
-  get isFull(): boolean {
-    return this.free <= 0;
-  }
+  constructor(public free: number) {}
 
   async inTurn<T>(work: () => Promise<T>): Promise<T> {
     if (this.free-- <= 0) await new Promise<void>((resolve) => this.#queue.push(resolve));

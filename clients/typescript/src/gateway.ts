@@ -98,8 +98,7 @@ export class Gateway {
 
   /** Waits until the task, lease, decision or barrier at `path` is in one of `states`. */
   async until<T extends { state: string }>(path: string, states: string[], signal: Signal) {
-    // Short polls let a crowd of waits take turns.
-    for (let wait = 0; ; wait = this.#polls.isFull ? 1 : POLL_SECONDS) {
+    for (let wait = 0; ; wait = this.#pollSeconds()) {
       const query = { wait, until: states.join() };
       const found = await this.get<T>(path, query, { signal, forever: true }).catch((error) => {
         // A barrier may be waited for before it is opened.
@@ -117,7 +116,7 @@ export class Gateway {
       const page = await this.get<Page>(path, asked, { ...call, forever: true });
       // Without a fingerprint, `next` may be only the id that was asked for.
       if (page.fingerprint) this.#saw(page.next, page.messages.at(-1)?.ts);
-      place = { after: page.next, fingerprint: page.fingerprint, wait: POLL_SECONDS };
+      place = { after: page.next, fingerprint: page.fingerprint, wait: this.#pollSeconds() };
       yield page;
     }
   }
@@ -170,6 +169,11 @@ export class Gateway {
         );
       }
     }
+  }
+
+  /** In a crowd of waits the polls are short, so that each soon has its turn. */
+  #pollSeconds(): number {
+    return this.#polls.free > POLLS_AT_ONCE / 2 ? POLL_SECONDS : 1;
   }
 
   #saw(id: string, ts?: string): void {
