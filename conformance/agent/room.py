@@ -164,7 +164,15 @@ class TestRoom:
         if not done():
             if not self.follows:
                 raise Broken(self._NO_FOLLOW.format(seconds))
-            raise RuleViolation(f"it did not {what} within {seconds:g} s")
+            raise RuleViolation(f"it did not {what} within {seconds:g} s{self._last_refusal()}")
+
+    def _last_refusal(self) -> str:
+        """Often why an agent is stuck, and by then older than the lines that a failure shows."""
+        for judged in reversed(self.own):
+            verdict = judged.verdict
+            if not verdict.ok and verdict.code != "no_task":
+                return f"; its last refusal was {verdict.code} at {verdict.id}: {verdict.detail}"
+        return ""
 
     async def watch(self, leases: float) -> None:
         """Give the agent time to misbehave, as a share of the lease length."""

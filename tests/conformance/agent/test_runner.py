@@ -94,3 +94,19 @@ def test_any_other_failure_is_final():
 
     [result] = judged(plain(), [replace(BASIC, play=play)])
     assert (result.status, result.message, paces) == ("failed", "it was late", [3])
+
+
+def test_a_timeout_names_the_agents_last_refusal_other_than_an_idle_claim():
+    async def act(role, lines, write):
+        write(b'{"op":"follow","after":"msg_0"}\n')
+        write(b'{"op":"post","message":{"type":"lease.renew","in_reply_to":"msg_1"}}\n')
+        write(b'{"op":"post","message":{"type":"task.claim"}}\n')
+        await asyncio.Event().wait()
+
+    async def play(room):
+        await room.until(lambda: room.monitor.worked, "start work")
+
+    [result] = judged(act, [replace(BASIC, play=play)])
+    assert result.message.startswith(
+        "it did not start work within 30 s; its last refusal was no_lease at msg_2: the sender has"
+    )
