@@ -69,8 +69,9 @@ const handlers = {
   },
 
   async hold(task: Task) {
+    const aborted = once(task.signal, "abort"); // before the test, which reads the line, freezes it
     console.log(`${task.id} holds`);
-    await once(task.signal, "abort");
+    await aborted;
     console.log(`${task.id} ${task.signal.reason}`);
   },
 };
