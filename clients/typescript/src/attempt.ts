@@ -15,6 +15,7 @@ import {
 import {
   GatewayError,
   GiveUp,
+  LeaseLost,
   Park,
   Refused,
   RetryLater,
@@ -216,6 +217,9 @@ export class Attempt {
     });
     const handled = context.run({ attempt: this }, () => this.#handle(handler));
     const outcome = await abortable(handled, this.signal).catch(ignore);
+    if (!outcome && this.signal.reason instanceof LeaseLost && !this.session.signal.aborted) {
+      console.warn(`roomlog: ${this.signal.reason.message}`);
+    }
     this.#scope.abort(new Suspended(`the handler of task ${this.id} has ended`));
     this.#scope.close();
     // Code cannot be stopped from outside, so what ignores its signal is waited for only so long.

@@ -210,6 +210,10 @@ export class Gateway {
         }
         if (answer && (status < 300 || status === 409)) return answer as T;
         const why = String(answer?.detail ?? reply.why);
+        if (answer?.code === "not_found" && !path) {
+          const advice = "give the address that `roomlog serve` prints, with no /v1 after it";
+          throw new GatewayError("not_found", `${this.urls[current]} is not a gateway: ${advice}`);
+        }
         if (answer?.code === "not_found") throw new NotFound(why);
         if (status >= 300 && status < 500 && status !== 408 && status !== 429) {
           throw new GatewayError(

@@ -33,17 +33,31 @@ export async function join(room?: string, options: JoinOptions = {}): Promise<Ro
   const { url = env.ROOMLOG_GATEWAY ?? "", token = env.ROOMLOG_TOKEN ?? "" } = options;
   const { capabilities = [], timeoutSeconds = 30 } = options;
   const name = room ?? (env.ROOMLOG_ROOM || "main");
+  if (typeof options !== "object") {
+    throw new TypeError("join takes a room's name and options: the token names the agent");
+  }
   const urls = [url].flat().flatMap((each) => each.split(","));
   if (
     !urls.length ||
     !urls.every((each) => /^\s*https?:\/\/[^@]+$/.test(each) && URL.canParse(each))
   ) {
-    throw new RangeError("give `url` or set ROOMLOG_GATEWAY, as in http://127.0.0.1:8750");
+    // The URL is not shown, since it may hold a token.
+    const fault = urls.join("") ? "a URL must be http(s)://HOST:PORT, with no token in it: " : "";
+    throw new RangeError(
+      `${fault}give \`url\` or set ROOMLOG_GATEWAY, as in http://127.0.0.1:8750`,
+    );
   }
   if (!/^[!-~]+$/.test(token.trim())) {
-    throw new RangeError("give `token` or set ROOMLOG_TOKEN: `roomlog auth issue NAME` prints one");
+    const fault = token.trim() ? "a token is one word, with no `Bearer`: " : "";
+    const advice = "give `token` or set ROOMLOG_TOKEN: `roomlog auth issue NAME` prints one";
+    throw new RangeError(fault + advice);
   }
-  if (!/^[\w-]+$/.test(name)) throw new RangeError(`${JSON.stringify(name)} is not a room's name`);
+  if (typeof name !== "string") throw new TypeError("join takes a room's name, and then options");
+  if (!/^[\w-]+$/.test(name)) {
+    throw new RangeError(
+      `${JSON.stringify(name)} is not a room's name: use letters, digits, _ and -`,
+    );
+  }
   checkSeconds({ timeoutSeconds });
   const bases = urls.map((each) => each.trim().replace(/\/+$/, ""));
   const gateway = new Gateway(bases, token.trim(), name, timeoutSeconds);

@@ -4,7 +4,7 @@ import assert from "node:assert/strict";
 import { once } from "node:events";
 import { createServer, globalAgent, type IncomingMessage, request } from "node:http";
 import { buffer } from "node:stream/consumers";
-import { describe, it } from "node:test";
+import { describe, it, mock } from "node:test";
 import { setTimeout } from "node:timers/promises";
 import { inspect } from "node:util";
 import * as roomlog from "roomlog";
@@ -257,7 +257,27 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
   test("a bad join says what is wrong", 1, async (room) => {
     await assert.rejects(join(room.name, { token: "rl_wrong" }), { code: "unauthorized" });
     await assert.rejects(join(room.name, { url: "ws://127.0.0.1" }), /ROOMLOG_GATEWAY/);
-    await assert.rejects(join("no/such"), /not a room's name/);
+    await assert.rejects(join("no/such"), /not a room's name: use letters/);
+    await assert.rejects(join(room.name, { url: "localhost:8750" }), /must be http/);
+    await assert.rejects(join(room.name, { url: "" }), { message: /^give `url`/ });
+    const url = `${process.env.ROOMLOG_GATEWAY}/v1`;
+    await assert.rejects(join(room.name, { url }), /v1 is not a gateway/);
+    await assert.rejects(join(room.name, { token: "Bearer rl_x" }), /one word/);
+    await assert.rejects(join(room.name, "worker-1" as never), /the token names the agent/);
+    await assert.rejects(join({ token: "rl_x" } as never), { message: /and then options$/ });
+  });
+
+  test("a worker says that it lost a task", 2, async (room, other) => {
+    const warn = mock.method(console, "warn");
+    await room.announce(null, { taskId: "taken-away" });
+    const handler = async (task: Task) => {
+      await other.post({ type: "lease.revoke", task_id: task.id });
+      await setTimeout(60_000, null, { signal: task.signal });
+    };
+    await room.work(handler, { maxTasks: 1 });
+    warn.mock.restore();
+    const said = warn.mock.calls.map((call) => call.arguments[0]).join("\n");
+    assert.match(said, /roomlog: lost task taken-away: .*revoked/);
   });
 
   test("it passes over a proxy that has lost its gateway, or gives up", 2, async (room) => {
