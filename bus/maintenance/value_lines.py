@@ -67,6 +67,9 @@ class Spool:
             self._refs[value.ref] = None
             self._file.write(value.data)
 
+    def __contains__(self, ref: Ref) -> bool:
+        return ref in self._refs
+
     def __iter__(self) -> Iterator[tuple[Ref, bytes]]:
         self._file.seek(0)
         for ref in self._refs:

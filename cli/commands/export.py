@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import sys
+from collections.abc import Iterator
 from itertools import chain
 from tempfile import TemporaryFile
 from typing import cast
@@ -12,15 +13,18 @@ from roomlog.bus.errors import RoomlogError
 from roomlog.bus.history import CompactionBase
 from roomlog.bus.maintenance.exports import CUT_SHORT, export, read_export
 from roomlog.bus.maintenance.value_lines import Spool
+from roomlog.bus.values import refs_in, refs_in_body
 from roomlog.cli.commands.replay import open_export
 from roomlog.cli.common import (
     DONE,
     add_json_option,
     add_room_options,
+    complain,
     print_json,
     print_json_line,
 )
 from roomlog.protocol.entry import Entry, message_id, position_of
+from roomlog.protocol.messages import Ref
 
 
 def configure_export(parser: argparse.ArgumentParser) -> None:
@@ -69,11 +73,19 @@ async def run_import(args: argparse.Namespace) -> int:
         first, base = next(items, None), None
         if first is None:
             raise ValueError(f"{name} holds no entries")
+        named: set[Ref] = set()
         if isinstance(first, CompactionBase):
+            named.update(refs_in(first.state()))
             base = first.entry.position, first.snapshot
             first = first.entry
-        entries = chain([first], (cast(Entry, item) for item in items))
+        entries = _noting_refs(chain([first], (cast(Entry, item) for item in items)), named)
         last = await import_entries(args.url, args.room, entries, base=base, values=values)
+    if lacking := sum(ref not in values for ref in named):
+        complain(
+            f"{name} lacks {lacking:,} of the large values that it names: keep the original room, "
+            "and export it with this release, since 0.1.0 leaves them out; "
+            "`roomlog doctor` lists what needs them"
+        )
     count = last - first.position + 1
     if args.json:
         print_json(
@@ -82,3 +94,9 @@ async def run_import(args: argparse.Namespace) -> int:
     else:
         print(f"imported {first.id} to {message_id(last)} into room {args.room} ({count:,} in all)")
     return DONE
+
+
+def _noting_refs(entries: Iterator[Entry], named: set[Ref]) -> Iterator[Entry]:
+    for entry in entries:
+        named.update(refs_in_body(entry.body))
+        yield entry

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import subprocess
 
 import pytest
 
@@ -14,7 +15,7 @@ from roomlog.bus.memory import MemoryLog, wall_clock
 from roomlog.bus.reader import Reader
 from roomlog.bus.values import GRACE, INLINE_BYTES, MAX_VALUE_BYTES, Value, fetch, split
 from roomlog.protocol.codec import InvalidMessage, encode
-from support.storage import post, roomlog
+from support.storage import ROOMLOG, post, roomlog
 from support.waiting import eventually
 
 
@@ -124,6 +125,25 @@ async def test_an_archive_and_an_export_hold_every_value(url, room, opened, tmp_
     bad = export.replace(b"cccc", b"cccd", 1)
     said = await asyncio.to_thread(roomlog, "replay", "-", stdin=bad, expect=2)
     assert "does not match its hash" in str(said)
+
+
+@pytest.mark.parametrize("compacted", [False, True])
+async def test_an_import_warns_of_the_values_that_its_file_lacks(compacted, opened, tmp_path):
+    url = f"sqlite:///{tmp_path}/rooms.db"
+    log = await opened(url, "main")
+    await post(log, "room.open", protocol=2)
+    await put_record(log, "k", text("a"))
+    await put_record(log, "l", text("b"))
+    await post(log, "room.tick")
+    if compacted:
+        await compact(log, str(tmp_path / "archive.jsonl"), keep=0)
+    export = await asyncio.to_thread(roomlog, "export", "--url", url, "--room", "main")
+    lines = [line for line in export.encode().splitlines() if b"a" * 3000 not in line]
+    command = [*ROOMLOG, "import", "-", "--url", url, "--room", "copy"]
+    done = await asyncio.to_thread(
+        subprocess.run, command, input=b"\n".join(lines), capture_output=True
+    )
+    assert done.returncode == 0 and b"lacks 1 of the large values" in done.stderr
 
 
 async def test_an_archive_torn_anywhere_is_finished_by_the_next_run(tmp_path):
