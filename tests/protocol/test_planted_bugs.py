@@ -154,7 +154,7 @@ BUGS = {
         "no update is lost",
     ),
     "a key is never kept": (
-        (rules._judge_message, "if key is not None and verdict.ok:", "if False:"),
+        (rules._judge_message, "if key is not None and verdict.ok ", "if False "),
         "record",
         "a key applies once",
     ),
