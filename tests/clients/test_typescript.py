@@ -345,6 +345,14 @@ async def test_a_worker_and_a_voter_outlive_a_compaction_that_overtakes_them(
         assert await is_served("after")
 
 
+async def test_an_idle_worker_says_that_its_gateway_has_gone(room, start, memory_url):
+    async with Gateway(memory_url, Settings(port=0)) as gateway:
+        env = {"ROOMLOG_GATEWAY": gateway.url, "ROOMLOG_TOKEN": await gateway.issue("node")}
+        process = await start(*worker(), stderr=subprocess.STDOUT, **env)
+        await (await room.submit("child", {})).result()
+    assert env["ROOMLOG_GATEWAY"] in await line_with(process, "still trying")
+
+
 async def test_it_moves_on_from_a_killed_gateway_and_a_silent_one(start, nats_url, room_name):
     with ExitStack() as stack:
         killed, silent = (stack.enter_context(gateway_process(nats_url)) for _ in range(2))

@@ -261,7 +261,8 @@ export class Attempt {
       if (this.signal.aborted) return undefined;
       if (other instanceof Park) error = other;
     }
-    const fail = { type: "task.fail", error: describe(error) };
+    const causes = [...chainOf(error)].map(describe).join(", caused by ");
+    const fail = { type: "task.fail", error: fitText(causes) };
     if (error instanceof Park) return { ...fail, error: fitText(error.message), park: true };
     if (error instanceof GiveUp) return { ...fail, error: fitText(error.message), retry: false };
     if (error instanceof RetryLater) {

@@ -55,6 +55,7 @@ export class Gateway {
   readonly #polls = new Semaphore(POLLS_AT_ONCE);
   #rememberSeconds = Infinity;
   #current = 0;
+  #warned = false; // of this outage
   #moved = new Scope(); // ends the long polls at a gateway that has been given up
   #clockOffset = -Infinity;
 
@@ -208,7 +209,10 @@ export class Gateway {
           if (path.includes("&fingerprint=")) this.#fail(String(answer.detail));
           throw new HistoryChanged(String(answer.detail)); // only of an id that the caller gave
         }
-        if (answer && (status < 300 || status === 409)) return answer as T;
+        if (answer && (status < 300 || status === 409)) {
+          this.#warned = false;
+          return answer as T;
+        }
         const why = String(answer?.detail ?? reply.why);
         if (answer?.code === "not_found" && !path) {
           const advice = "give the address that `roomlog serve` prints, with no /v1 after it";
@@ -228,6 +232,10 @@ export class Gateway {
           const url = this.urls[current];
           const text = `no gateway answered within ${this.timeoutSeconds} s (${url}: ${why})`;
           throw body ? new OutcomeUnknown(text) : new LogUnreachable(text);
+        }
+        if (backoff === 1 && !this.#warned) {
+          this.#warned = true;
+          console.warn(`roomlog: still trying ${this.urls[current]}: ${why}`);
         }
         await sleep(pause, signal);
         call.onResend?.();

@@ -132,6 +132,7 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
   test("failures say why", 1, async (room) => {
     const handlers: Record<string, (task: Task) => unknown> = {
       "for good": () => Promise.reject(new GiveUp("for good \ud800")),
+      "caused by no route": () => Promise.reject(new Error("no page", { cause: "no route" })),
       "a Map": () => ({ seen: new Map() }),
       "used twice": async (task) => [await task.step("a", () => 1), await task.step("a", () => 2)],
       evidence: () => 1,
