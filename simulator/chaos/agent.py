@@ -188,6 +188,8 @@ class Commands:
         self._at_commit: signal.Signals | None = None
         self._file_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
         self._committing = threading.Event()
+        self._no_fork_due = threading.Event()
+        self._no_fork_due.set()
         self._searching = False
         if isinstance(log, SqliteLog):
             self._path = Path(log._writer.file.path)
@@ -207,10 +209,12 @@ class Commands:
                 case "free the disk":
                     self._limit_files(self._file_limit)
                 case "fork in a commit":
+                    self._no_fork_due.clear()
                     self._committing.clear()
                     self._committing.wait()
                     if not os.fork():
                         self._be_the_child()
+                    self._no_fork_due.set()
                 case "read the files":
                     self._searching = True
                     threading.Thread(target=self._search, daemon=True).start()
@@ -262,6 +266,7 @@ class Commands:
         if statement != "COMMIT":
             return
         self._committing.set()
+        self._no_fork_due.wait(0.5)  # not for ever, as a sound fork waits for this commit
         if self._searching:  # long enough for a read, and for a writer whom that might let in
             time.sleep(0.02)
         if self._at_commit is None:
