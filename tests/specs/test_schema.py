@@ -91,6 +91,11 @@ def test_protocol_1s_files_are_frozen():
     assert sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()[:16] == "4d5517775a6e8bed"
 
 
+def test_protocol_2s_files_are_frozen():
+    paths = sorted(ROOT.glob("specs/*/v2/*"))
+    assert sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()[:16] == "e481a098fec3e2ac"
+
+
 def test_the_schema_less_the_additions_is_protocol_1s():
     old, new = (validator("message.json", protocol).schema["$defs"] for protocol in PROTOCOLS)
     for kind in TYPES.values():
