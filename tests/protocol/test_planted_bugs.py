@@ -181,6 +181,7 @@ def test_the_walk_finds(bug, case, promise, monkeypatch):
 
 
 @pytest.mark.parametrize(("bug", "case", "promise"), BUGS.values(), ids=BUGS)
+@pytest.mark.heavy
 def test_hostile_logs_find(bug, case, promise, monkeypatch):
     plant(monkeypatch, *bug)
     with pytest.raises(Violation):

@@ -322,6 +322,7 @@ def first_catch(bug):
 
 
 @pytest.mark.parametrize("name", BUGS)
+@pytest.mark.heavy
 def test_a_planted_bug_is_caught(name):
     with planted(BUGS[name]):
         run = first_catch(BUGS[name])
