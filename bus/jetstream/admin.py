@@ -147,7 +147,7 @@ class _Draft:
         wire = await self.stream.connection.wire()
         subject = self._subject.encode()
         replies = await asyncio.gather(
-            *(wire.request(subject, body, _BATCH_SECONDS, head) for head, body in messages),
+            *(wire.store(subject, body, _BATCH_SECONDS, head) for head, body in messages),
             return_exceptions=True,
         )
         for reply in replies:

@@ -122,7 +122,7 @@ class JetStreamLog(StoredLog):
 
     async def _store(self, subject: bytes, body: bytes, headers: bytes = b"") -> int:
         wire = await self._ready_wire()
-        answer = wire.request(subject, body, _APPEND_SECONDS, headers)
+        answer = wire.store(subject, body, _APPEND_SECONDS, headers)
         if wire.clustered:
             answer = self._elections.unless_replaced(self._leave_if_silent(wire, answer))
         reply = await answer

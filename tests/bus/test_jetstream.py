@@ -370,19 +370,27 @@ async def test_reading_goes_on_while_no_consumer_can_be_made(log):
     assert entries == await read_all(log)
 
 
-async def test_a_request_waits_for_as_long_as_those_ahead_are_answered(log, monkeypatch):
-    wire, loop = log.connection.current, asyncio.get_running_loop()
-    held, real_time, skipped = [], loop.time, 0
-    monkeypatch.setattr(loop, "time", lambda: real_time() + skipped)
-    wire.subscribe(b"slow." + log.room.encode(), lambda _, reply, *rest: held.append(reply))
-    asked = [
-        asyncio.create_task(wire.request(b"slow." + log.room.encode(), b"", 1000)) for _ in range(4)
-    ]
-    await eventually(lambda: len(held) == 4)
-    for reply, request in zip(held[:3], asked, strict=False):
-        skipped += 600
-        wire.publish(reply, b"stored")
-        assert (await request).body == b"stored"
-    skipped += 1000
-    with pytest.raises(OutcomeUnknown, match="silent"):
-        await asked[3]
+async def test_a_burst_to_a_silent_server_fails_at_once(nats_server, opened, monkeypatch):
+    log = await opened(nats_server.url)
+    with monkeypatch.context() as patch:
+        patch.setattr(jetstream, "_APPEND_SECONDS", 0.1)
+        nats_server.freeze()
+        burst = (log.append("a", b"%d" % n) for n in range(300))
+        errors = await asyncio.gather(*burst, return_exceptions=True)
+    assert [type(error) for error in errors] == [OutcomeUnknown] * 128 + [LogUnreachable] * 172
+    nats_server.thaw()
+    assert await log.append("a", b"next") == 129
+
+
+@pytest.mark.heavy
+async def test_a_burst_on_a_slow_disk_is_stored_whole_and_in_order(tmp_path, opened):
+    server, slowed = NatsServer(tmp_path), tmp_path / "slowed"
+    # 1,500 writes of 4 ms each take longer than an append may wait for its answer.
+    slowed.write_text(
+        "#!/bin/sh\nexec strace -D -f -qq --seccomp-bpf -o /dev/null -e trace=pwrite64 "
+        f'-e inject=pwrite64:delay_enter=4000 "{server.program}" "$@"\n'
+    )
+    slowed.chmod(0o755)
+    server.program = str(slowed)
+    with server:
+        assert await fill(await opened(server.url), 1500) == list(range(1, 1501))

@@ -7,7 +7,6 @@ that any publisher can store in a stream. Its writer can swallow a cancellation.
 
 import asyncio
 import itertools
-import math
 import mmap
 import os
 import re
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from roomlog.bus.errors import LogBroken, OutcomeUnknown
+from roomlog.bus.errors import LogBroken, LogUnreachable, OutcomeUnknown
 from roomlog.bus.jetstream.options import NatsOptions
 
 # subject, reply subject, headers, body
@@ -25,6 +24,7 @@ Handler = Callable[[bytes, bytes, bytes, bytes], None]
 _PING_AFTER_SECONDS = 2
 _DEAD_AFTER_SECONDS = 5
 _READ_BYTES = 256 * 1024
+_STORED_AT_ONCE = 128
 
 
 class Reply(NamedTuple):
@@ -60,7 +60,8 @@ class NatsTransport(asyncio.BufferedProtocol):
         self._numbers = itertools.count(1)
         self._handlers: dict[bytes, Handler] = {}
         self._requests: dict[bytes, tuple[bytes, asyncio.Future[Reply]]] = {}
-        self._last_stored = (0, -math.inf)  # that request's number, and when
+        self._storing = asyncio.Semaphore(_STORED_AT_ONCE)
+        self._unanswered_stores = 0
         self._pongs: list[asyncio.Future[None] | None] = []
         self._silent_seconds = 0
         self.cause = "the connection was lost"
@@ -149,28 +150,36 @@ class NatsTransport(asyncio.BufferedProtocol):
         self._requests[reply] = (subject, answer)
 
         def time_out() -> None:
-            # Behind a burst on a slow disk, its time starts when the publishes ahead are stored.
-            ahead, stored_at = self._last_stored
-            if stores and ahead < number and stored_at + seconds > self._loop.time() + 0.01:
-                timers.append(self._loop.call_at(stored_at + seconds, time_out))
-            # Not `answer`: this closure is in a cycle, which would keep a large reply in memory.
-            elif not (waiting := self._requests[reply][1]).done():
-                waiting.set_exception(self._no_answer(f"it was silent for {seconds:g} s"))
+            if not answer.done():
+                answer.set_exception(self._no_answer(f"it was silent for {seconds:g} s"))
 
-        stores = not subject.startswith(b"$")
         timers = [self._loop.call_later(seconds, time_out)]
         for turn in range(1, repeats + 1):
             delay = seconds * turn / (repeats + 1)
             timers.append(self._loop.call_later(delay, self.publish, subject, body, reply, head))
         try:
-            answered = await answer
-            if stores:
-                self._last_stored = (number, self._loop.time())
-            return answered
+            return await answer
         finally:
             for timer in timers:
                 timer.cancel()
             del self._requests[reply]
+
+    async def store(self, subject: bytes, body: bytes, seconds: float, head: bytes = b"") -> Reply:
+        """`request` for a publish to a stream. A burst waits here, in order, and is not timed yet.
+
+        The server syncs all that it has queued before it answers any of it. Sent whole, a burst
+        on a slow disk would time out, and so would everybody else's appends.
+        """
+        unanswered = self._unanswered_stores
+        async with self._storing:
+            if self.closed or self._unanswered_stores > unanswered:
+                cause = self.cause if self.closed else "it has not answered earlier appends"
+                raise LogUnreachable(f"nothing was sent to NATS at {self.server}: {cause}")
+            try:
+                return await self.request(subject, body, seconds, head)
+            except OutcomeUnknown:
+                self._unanswered_stores += 1
+                raise
 
     def _no_answer(self, cause: str) -> OutcomeUnknown:
         return OutcomeUnknown(f"no answer from NATS at {self.server}: {cause}")
