@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -18,6 +19,9 @@ def pytest_configure():
     for name in list(os.environ):
         if name.startswith("ROOMLOG_") and name != "ROOMLOG_NATS_SERVER":
             del os.environ[name]
+    # With no bytecode cache, each process that a test starts compiles roomlog anew: 0.3 s or more.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
     # A shell's `&` and `nohup` ignore these, and the processes under test would inherit that.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_IGN:

@@ -9,7 +9,7 @@ from support.coding import git, init
 def plain_environment(monkeypatch):
     """These tests may themselves be run by a coding agent, or from a git hook."""
     for name in list(os.environ):
-        if name.startswith(("CLAUDE", "CODEX", "GIT_")) or name == "PYTHONDONTWRITEBYTECODE":
+        if name.startswith(("CLAUDE", "CODEX", "GIT_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
     for role in ("AUTHOR", "COMMITTER"):
