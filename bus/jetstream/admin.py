@@ -11,6 +11,7 @@ from roomlog.bus.errors import LogBroken, RoomlogError
 from roomlog.bus.jetstream.client.connection import NatsConnection, decode_reply
 from roomlog.bus.jetstream.snapshots import SnapshotStream
 from roomlog.bus.jetstream.stream import (
+    APPENDS_AT_ONCE,
     FORMAT_2,
     IMPORTING,
     STREAM_PREFIX,
@@ -22,7 +23,6 @@ from roomlog.bus.value_store import Values
 from roomlog.protocol.entry import Entry
 
 _BATCH_SECONDS = 60.0
-_FILLER_BATCH = 2000
 
 
 async def list_rooms(url: str) -> list[str]:
@@ -138,8 +138,10 @@ class _Draft:
         first = batch[0].position
         filling = self.last + 1 < first
         while self.last + 1 < first:
-            await self._publish([(b"", b"")] * min(_FILLER_BATCH, first - 1 - self.last))
-        await self._publish([(origin_header(entry), entry.body) for entry in batch])
+            await self._publish([(b"", b"")] * min(APPENDS_AT_ONCE, first - 1 - self.last))
+        messages = [(origin_header(entry), entry.body) for entry in batch]
+        for start in range(0, len(messages), APPENDS_AT_ONCE):
+            await self._publish(messages[start : start + APPENDS_AT_ONCE])
         if filling:
             await self.stream.call("PURGE", {"seq": first}, seconds=_BATCH_SECONDS)
 
@@ -147,7 +149,7 @@ class _Draft:
         wire = await self.stream.connection.wire()
         subject = self._subject.encode()
         replies = await asyncio.gather(
-            *(wire.store(subject, body, _BATCH_SECONDS, head) for head, body in messages),
+            *(wire.request(subject, body, _BATCH_SECONDS, head) for head, body in messages),
             return_exceptions=True,
         )
         for reply in replies:

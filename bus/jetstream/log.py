@@ -19,7 +19,7 @@ from roomlog.bus.jetstream.client.transport import NatsTransport, Reply, version
 from roomlog.bus.jetstream.consumer import Consumer, ConsumerRefused
 from roomlog.bus.jetstream.leader_watch import ElectionWatch
 from roomlog.bus.jetstream.snapshots import SnapshotStream
-from roomlog.bus.jetstream.stream import RoomStream, origin_header
+from roomlog.bus.jetstream.stream import APPENDS_AT_ONCE, RoomStream, origin_header
 from roomlog.bus.jetstream.values import ValueBucket
 from roomlog.bus.stored import StoredLog
 from roomlog.protocol.entry import Entry, message_id
@@ -57,6 +57,8 @@ class JetStreamLog(StoredLog):
         self._values = ValueBucket(self.stream)
         self._elections = ElectionWatch(self.stream)
         self._prefix = f"roomlog.{room}.".encode()
+        self._window = asyncio.Semaphore(APPENDS_AT_ONCE)
+        self._unanswered = 0  # appends so far whose outcome is unknown
         self._warned = False
 
     @classmethod
@@ -120,12 +122,27 @@ class JetStreamLog(StoredLog):
     async def finish_upgrade(self) -> None:
         await self.stream.use_format_2()
 
+    async def _publish(
+        self, subject: bytes, body: bytes, headers: bytes
+    ) -> tuple[NatsTransport, Reply]:
+        """A burst waits here in order. Each append is timed from when it is sent."""
+        wire, unanswered = await self._ready_wire(), self._unanswered
+        async with self._window:
+            wire = self.connection.current or wire  # it may have left a server in lame duck mode
+            if wire.closed or self._unanswered > unanswered:
+                cause = wire.cause if wire.closed else "earlier appends got no answer"
+                raise LogUnreachable(f"nothing was sent to NATS at {wire.server}: {cause}")
+            answer = wire.request(subject, body, _APPEND_SECONDS, headers)
+            if wire.clustered:
+                answer = self._elections.unless_replaced(self._leave_if_silent(wire, answer))
+            try:
+                return wire, await answer
+            except OutcomeUnknown:
+                self._unanswered += 1
+                raise
+
     async def _store(self, subject: bytes, body: bytes, headers: bytes = b"") -> int:
-        wire = await self._ready_wire()
-        answer = wire.store(subject, body, _APPEND_SECONDS, headers)
-        if wire.clustered:
-            answer = self._elections.unless_replaced(self._leave_if_silent(wire, answer))
-        reply = await answer
+        wire, reply = await self._publish(subject, body, headers)
         try:
             stored = decode_reply(wire, reply)
         except NoResponders:

@@ -24,6 +24,9 @@ FORMAT = "roomlog format 1"
 IMPORTING = f"{FORMAT}, importing"
 # The same layout. It makes the release that has only protocol 1 say "upgrade roomlog".
 FORMAT_2 = "roomlog format 2"
+# A server syncs all that it has queued before it answers any of it. Sent whole, a burst on a slow
+# disk would time out, and so would everybody else's appends.
+APPENDS_AT_ONCE = 128
 _UPGRADE_SUBJECT = ".upgrade.entry"
 # `ff` before the sender marks an upgrade entry. It is not UTF-8, so that release cannot read on.
 _ORIGIN = re.compile(rb"Roomlog-Origin: (-?\d+):(ff)?([0-9a-f]*)\r\n")

@@ -18,12 +18,13 @@ import pytest
 from roomlog.bus import LogBroken, LogUnreachable, open_log
 from roomlog.bus.devtools.local_nats import find_nats_server, free_ports, server_version
 from roomlog.bus.errors import StoreFull
+from roomlog.bus.jetstream import leader_watch
 from roomlog.bus.jetstream import log as jetstream
 from roomlog.bus.jetstream.client import connection as nats_connection
 from roomlog.bus.jetstream.client.connection import NatsConnection
 from roomlog.bus.jetstream.consumer import Consumer
 from roomlog.bus.jetstream.options import parse_nats_url
-from roomlog.bus.jetstream.stream import RoomStream
+from roomlog.bus.jetstream.stream import APPENDS_AT_ONCE, RoomStream
 from roomlog.bus.maintenance import admin
 from roomlog.bus.maintenance.doctor import examine
 from support.logs import append_patiently, fill, following, read_all
@@ -377,6 +378,24 @@ async def test_clients_leave_a_server_in_lame_duck_mode(tmp_path, opened):
             await eventually(lambda: wire.closed)
             assert len(await follower.reaches(await log.append("a", b"after"))) == 2
         assert leaving.running
+
+
+async def test_the_rest_of_a_burst_moves_to_the_next_server_in_order(tmp_path, opened, monkeypatch):
+    monkeypatch.setattr(jetstream, "_APPEND_SECONDS", 60)
+    monkeypatch.setattr(leader_watch, "_OVERDUE_SECONDS", 60)
+    with behind_leaves(tmp_path, 2) as (hub, *leaves):
+        log = await opened(f"{leaves[0].url},{leaves[1].url}?domain=hub")
+        wire = log.connection.current
+        [leaving] = [leaf for leaf in leaves if leaf.url == wire.server]
+        hub.freeze()
+        burst = asyncio.create_task(fill(log, 400))
+        leaving.process.send_signal(signal.SIGUSR2)
+        await eventually(lambda: log.connection.current is not wire)
+        later = asyncio.create_task(log.append("a", b"later"))
+        await asyncio.sleep(0)
+        hub.thaw()
+        unsent = [*await burst, await later][APPENDS_AT_ONCE:]
+        assert unsent == sorted(unsent)
 
 
 @pytest.mark.heavy

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from roomlog.bus.errors import LogBroken, LogUnreachable, OutcomeUnknown
+from roomlog.bus.errors import LogBroken, OutcomeUnknown
 from roomlog.bus.jetstream.options import NatsOptions
 
 # subject, reply subject, headers, body
@@ -24,7 +24,6 @@ Handler = Callable[[bytes, bytes, bytes, bytes], None]
 _PING_AFTER_SECONDS = 2
 _DEAD_AFTER_SECONDS = 5
 _READ_BYTES = 256 * 1024
-_STORED_AT_ONCE = 128
 
 
 class Reply(NamedTuple):
@@ -60,8 +59,6 @@ class NatsTransport(asyncio.BufferedProtocol):
         self._numbers = itertools.count(1)
         self._handlers: dict[bytes, Handler] = {}
         self._requests: dict[bytes, tuple[bytes, asyncio.Future[Reply]]] = {}
-        self._storing = asyncio.Semaphore(_STORED_AT_ONCE)
-        self._unanswered_stores = 0
         self._pongs: list[asyncio.Future[None] | None] = []
         self._silent_seconds = 0
         self.cause = "the connection was lost"
@@ -163,23 +160,6 @@ class NatsTransport(asyncio.BufferedProtocol):
             for timer in timers:
                 timer.cancel()
             del self._requests[reply]
-
-    async def store(self, subject: bytes, body: bytes, seconds: float, head: bytes = b"") -> Reply:
-        """`request` for a publish to a stream. A burst waits here, in order, and is not timed yet.
-
-        The server syncs all that it has queued before it answers any of it. Sent whole, a burst
-        on a slow disk would time out, and so would everybody else's appends.
-        """
-        unanswered = self._unanswered_stores
-        async with self._storing:
-            if self.closed or self._unanswered_stores > unanswered:
-                cause = self.cause if self.closed else "it has not answered earlier appends"
-                raise LogUnreachable(f"nothing was sent to NATS at {self.server}: {cause}")
-            try:
-                return await self.request(subject, body, seconds, head)
-            except OutcomeUnknown:
-                self._unanswered_stores += 1
-                raise
 
     def _no_answer(self, cause: str) -> OutcomeUnknown:
         return OutcomeUnknown(f"no answer from NATS at {self.server}: {cause}")
