@@ -10,6 +10,7 @@ from datetime import datetime
 from roomlog.agents.errors import Refused
 from roomlog.agents.values import resource_names
 from roomlog.bus.errors import LogUnreachable
+from roomlog.bus.opening import decode_to_send
 from roomlog.cli.commands.wait import await_all
 from roomlog.cli.common import (
     DONE,
@@ -28,7 +29,7 @@ from roomlog.cli.inputs import WrongEncoding, checked, file_label, payload_of, r
 from roomlog.cli.lookup import did_you_mean
 from roomlog.cli.progress import Progress
 from roomlog.cli.task_file import Announcement, Fields, Layout, read_tasks
-from roomlog.protocol.codec import NeedsUpgrade, decode, encode
+from roomlog.protocol.codec import InvalidMessage, encode
 from roomlog.protocol.messages import MAX_PRIORITY
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.verdicts import Verdict
@@ -183,8 +184,8 @@ def _check_protocol_1(tasks: list[Announcement]) -> None:
     """So that a file is never half added."""
     for task in tasks:
         try:
-            decode(encode(task.fields), 1)
-        except NeedsUpgrade as error:
+            decode_to_send(encode(task.fields), 1)
+        except InvalidMessage as error:
             raise ValueError(f"{task.where and task.where + ': '}{error}") from None
 
 

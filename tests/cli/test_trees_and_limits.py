@@ -80,6 +80,8 @@ def test_a_protocol_1_room_names_the_upgrade_and_changes_nothing(cli, tmp_path):
     cli.ok("add", "--id", "t")
     cli.ok("cancel", "t")
     (tmp_path / "f").write_text('{"task_id":"a"}\n{"task_id":"b","priority":1}\n')
+    (tmp_path / "big").write_text('{"task_id":"a"}\n{"payload":"%s"}\n' % ("x" * 600_000))
+    cli("add", "--file", "big").complains(2, "line 2", "roomlog upgrade")
     for words in (
         *("add x --name n", "add --file f", "signal t go", "dismiss t", "retry t --redo s"),
         *("limit", "limit set l --at-once 1", "limit remove l"),
