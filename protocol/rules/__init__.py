@@ -123,8 +123,8 @@ def _judge_message(room: RoomState, entry: Entry, message: wire.Message) -> Verd
     if message.epoch is not None and (stale := coordinator.refuse_stale(room, sender, message)):
         return stale
 
-    kind = type(message)
-    if room.entry_size and (full := space.refuse(room, sender, message)):
+    kind, protocol_2 = type(message), room.protocol > 1
+    if protocol_2 and (full := space.refuse(room, sender, message)):
         return full
     if kind not in _SPEND_HOPS:
         verdict = _RULES[kind](room, sender, message)
@@ -137,9 +137,9 @@ def _judge_message(room: RoomState, entry: Entry, message: wire.Message) -> Verd
         remember = room.settings.remember
         keep_for = remember if time_left is None else min(remember, time_left + GRACE)
         body = entry.body
-        if message.meta is not None and room.protocol > 1:
+        if message.meta is not None and protocol_2:
             body = digest(body, ignore_meta=True)
-        weight = room.entry_size and space.key_weight(room, kind, verdict)
+        weight = space.key_weight(room, kind, verdict) if protocol_2 else 0
         room.keys.keep(KeyUse(sender, key, clock + keep_for, body, verdict, weight), clock)
     return verdict
 
