@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from roomlog.agents import GiveUp, Task, join
-from roomlog.bus import open_log
+from roomlog.bus import Trimmed, open_log
 from roomlog.bus.history import history
 from roomlog.bus.maintenance.compaction import compact
 from roomlog.gateway import Gateway, Settings
@@ -135,6 +135,16 @@ def test_the_programs_and_examples_fit_the_installed_types(programs):
     alone = ["--skipDefaultLibCheck", "--lib", "es2022,webworker", "types.ts"]
     for arguments in ([*with_node, *programs.glob("*.ts")], alone):
         subprocess.run([*TSC, "--noEmit", *arguments], cwd=programs, check=True)
+
+
+def test_the_compiler_says_why_it_refuses_what_json_cannot_hold(programs):
+    marked = (programs / "values.ts").read_text()
+    (programs / "unmarked.mts").write_text(marked.replace("// @ts-expect-error", ""))
+    command = [*TSC, "--noEmit", "--skipLibCheck", "--lib", "es2022,webworker", "unmarked.mts"]
+    ran = subprocess.run(command, cwd=programs, capture_output=True, text=True)
+    errors = ran.stdout.split("unmarked.mts(")[1:]
+    assert len(errors) == marked.count("// @ts-expect-error")
+    assert [error for error in errors if "JSON cannot hold a Date, Map" not in error] == []
 
 
 async def test_every_role_of_the_agent_kit(programs):
@@ -343,6 +353,37 @@ async def test_a_worker_and_a_voter_outlive_a_compaction_that_overtakes_them(
         process.send_signal(signal.SIGCONT)
         assert await asyncio.wait_for(missed.result(), 30) == "yes"
         assert await is_served("after")
+
+
+async def test_what_a_compaction_took_is_trimmed(room, start, memory_url, tmp_path):
+    loud, quiet = await room.announce(), await room.announce()
+
+    async def handler(task):
+        if task.id == loud.id:
+            await task.emit("begun")
+
+    await room.work(handler, max_tasks=2)
+    async with await open_log(memory_url, "main") as log:
+        await compact(log, str(tmp_path / "archive.jsonl"), keep=1)
+    with pytest.raises(Trimmed) as trimmed:
+        await anext(loud.updates())
+    first = trimmed.value.first
+    async with Gateway(memory_url, Settings(port=0)) as gateway:
+        await start(
+            *worker(), ROOMLOG_GATEWAY=gateway.url, ROOMLOG_TOKEN=await gateway.issue("node")
+        )
+        assert await (await room.submit("lookBack", loud.id)).result() == [first, first]
+        assert await (await room.submit("lookBack", quiet.id)).result() == [first, "none"]
+
+
+async def test_a_task_may_wait_for_more_than_one_message_can_list(room, start, memory_url):
+    async with Gateway(memory_url, Settings(port=0, rate=100_000)) as gateway:
+        token = await gateway.issue("node")
+        await start(*worker(), ROOMLOG_GATEWAY=gateway.url, ROOMLOG_TOKEN=token)
+        task = await room.submit("crowd", 1001)
+        await reaches(task, "waiting")
+        waiting_for = (await task.status())["waiting_for"]
+    assert len(waiting_for["signals"]) == 1000 and waiting_for["until"]
 
 
 async def test_an_idle_worker_says_that_its_gateway_has_gone(room, start, memory_url):

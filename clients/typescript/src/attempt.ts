@@ -11,22 +11,27 @@ import {
   Scope,
   type Signal,
   scoped,
+  sleep,
 } from "./async.js";
 import {
   GatewayError,
   GiveUp,
   LeaseLost,
+  NeedsUpgrade,
   Park,
   Refused,
   RetryLater,
   Suspended,
   TimeoutError,
+  ValueLost,
 } from "./errors.js";
 import type { Holding } from "./holding.js";
 import { CLOSE_SECONDS, type Session } from "./session.js";
 import type { Fields, Grant, Step } from "./wire.js";
 
 const QUIET_SECONDS = 0.25; // a handler that only waits for this long is suspended
+const MAX_LISTED = 1000; // in each list of a `task.wait`
+const OVERFLOW_SECONDS = 30; // a task that waits for more than that looks again this often
 const MAX_LATE_CALLS = 100; // by a handler that has been told to stop
 
 /** What would end one wait. `tasks` must all finish, and the first of them has not. */
@@ -181,6 +186,12 @@ export class Attempt {
     });
   }
 
+  /** Waits until that time on the log's clock, without a worker if it is far off. */
+  async sleepUntil(until: number, signal?: Signal): Promise<void> {
+    const left = () => (until - this.session.gateway.time()) / 1000;
+    if (left() > 0) await this.wait({ until }, signal, (over) => sleep(left(), over));
+  }
+
   #count(change: number): void {
     this.#busy += change;
     this.#stopTimer();
@@ -193,14 +204,18 @@ export class Attempt {
   #suspend(): void {
     const wants = [...this.#wants];
     const sets = wants.flatMap((want) => (want.tasks ? [want.tasks] : []));
-    const until = Math.min(...wants.map((want) => want.until ?? Infinity));
-    const wait: Fields = { type: "task.wait" };
-    if (until < Infinity) wait.until = new Date(until).toISOString();
-    if (sets.length === 1) wait.tasks = sets[0]?.slice(0, 1000);
-    if (sets.length > 1) Object.assign(wait, { tasks: sets.map(([first]) => first), quorum: 1 });
-    for (const kind of ["signals", "decisions", "barriers"] as const) {
-      if (wants.some((want) => want[kind])) wait[kind] = wants.flatMap((want) => want[kind] ?? []);
+    // No set of tasks has finished before a part of it has, so the part can stand for it.
+    const share = sets.length > 1 ? 1 : MAX_LISTED;
+    const wait: Fields = { type: "task.wait", quorum: sets.length > 1 ? 1 : undefined };
+    let until = Math.min(...wants.map((want) => want.until ?? Infinity));
+    for (const kind of ["tasks", "signals", "decisions", "barriers"] as const) {
+      const names = [...new Set(wants.flatMap((want) => want[kind]?.slice(0, share) ?? []))];
+      if (names.length) wait[kind] = names.slice(0, MAX_LISTED);
+      if (names.length > MAX_LISTED) {
+        until = Math.min(until, this.session.gateway.time() + OVERFLOW_SECONDS * 1000);
+      }
     }
+    if (until < Infinity) wait.until = new Date(until).toISOString();
     this.#interrupt(new Suspended(`task ${this.id} waits, and gives up its worker`), wait);
   }
 
@@ -253,20 +268,22 @@ export class Attempt {
     let { error } = thrown;
     try {
       this.check();
-      if (error instanceof RetryLater && (await this.session.protocol()) > 1) {
+      if (error instanceof RetryLater) {
+        await this.session.needProtocol2("RetryLater");
         return { type: "task.wait", seconds: error.seconds };
       }
       for (const mend of this.onFailure) await mend(error);
     } catch (other) {
       if (this.signal.aborted) return undefined;
-      if (other instanceof Park) error = other;
+      if (other instanceof Park || other instanceof NeedsUpgrade) error = other;
     }
     const causes = [...chainOf(error)].map(describe).join(", caused by ");
     const fail = { type: "task.fail", error: fitText(causes) };
-    if (error instanceof Park) return { ...fail, error: fitText(error.message), park: true };
-    if (error instanceof GiveUp) return { ...fail, error: fitText(error.message), retry: false };
-    if (error instanceof RetryLater) {
-      return { ...fail, error: "RetryLater needs protocol 2: run `roomlog upgrade`", retry: false };
+    if (error instanceof Park || error instanceof ValueLost) {
+      return { ...fail, error: fitText(error.message), park: true };
+    }
+    if (error instanceof GiveUp || error instanceof NeedsUpgrade) {
+      return { ...fail, error: fitText(error.message), retry: false };
     }
     console.warn(`roomlog: task ${JSON.stringify(this.id)} failed:`, error);
     return fail;

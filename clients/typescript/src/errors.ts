@@ -1,4 +1,4 @@
-import type { Verdict } from "./wire.js";
+import { MAX_SECONDS, type Verdict } from "./wire.js";
 
 /** The base of every error below. */
 export class RoomlogError extends Error {
@@ -14,7 +14,7 @@ export class Refused extends RoomlogError {
   }
 }
 
-/** The gateway turned the request down, with a `code` such as `forbidden` or `too_large`. */
+/** The gateway turned the request down, with a `code` such as `unauthorized` or `too_large`. */
 export class GatewayError extends RoomlogError {
   constructor(
     readonly code: string,
@@ -23,6 +23,25 @@ export class GatewayError extends RoomlogError {
     super(`${code}: ${detail}`);
   }
 }
+
+/** The credential is not for that room or that message. Nothing changed. */
+export class Forbidden extends GatewayError {}
+
+/** A large value that the log names is missing or damaged. */
+export class ValueLost extends GatewayError {}
+
+/** The entries asked for were compacted away. `first` is the oldest position that is left. */
+export class Trimmed extends GatewayError {
+  constructor(
+    readonly first: number,
+    detail: string,
+  ) {
+    super("trimmed", `${detail}; \`after: "msg_${(first - 1).toString(16)}"\` gives the rest`);
+  }
+}
+
+/** The call needs protocol 2, and the room is on 1. In a handler it ends the task for good. */
+export class NeedsUpgrade extends RoomlogError {}
 
 /** No gateway answered in time, or the room has been left. */
 export class LogUnreachable extends RoomlogError {}
@@ -75,8 +94,19 @@ export class Park extends RoomlogError {}
 export class RetryLater extends RoomlogError {
   constructor(readonly seconds: number) {
     super(`try again in ${seconds} s`);
-    if (!(seconds >= 0 && seconds <= 31_622_400)) {
-      throw new RangeError(`RetryLater takes 0 to 31622400 seconds, not ${seconds}`);
+    if (!(seconds >= 0 && seconds <= MAX_SECONDS)) {
+      throw new RangeError(`RetryLater takes 0 to ${MAX_SECONDS} seconds, not ${seconds}`);
     }
   }
+}
+
+/** @internal For `catch`: returns a refusal with this code, and throws any other error. */
+export const tolerate = (code: string) => (error: unknown) => {
+  if (!(error instanceof Refused && error.code === code)) throw error;
+  return error;
+};
+
+/** @internal For `catch`: throws any error but `NotFound`. */
+export function unlessNotFound(error: unknown): undefined {
+  if (!(error instanceof NotFound)) throw error;
 }

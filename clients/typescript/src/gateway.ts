@@ -3,11 +3,15 @@
 import { randomUUID } from "node:crypto";
 import { abortable, context, now, Scope, Semaphore, type Signal, scoped, sleep } from "./async.js";
 import {
+  Forbidden,
   GatewayError,
   HistoryChanged,
   LogUnreachable,
+  NeedsUpgrade,
   NotFound,
   OutcomeUnknown,
+  Trimmed,
+  ValueLost,
 } from "./errors.js";
 import { exchange } from "./http.js";
 import { stringify } from "./json.js";
@@ -35,8 +39,17 @@ export type Query = Record<string, string | number | null | undefined>;
 
 const position = (id: string) => Number.parseInt(id.slice(4), 16);
 
-export const isTrimmed = (error: unknown) =>
-  error instanceof GatewayError && error.code === "trimmed";
+/** The error for an answer that asking again would not change. */
+function errorOf(status: number, answer: Fields | undefined, why: string): Error {
+  const code = String(answer?.code ?? (status === 413 ? "too_large" : status));
+  if (code === "not_found") return new NotFound(why);
+  if (code === "forbidden") return new Forbidden(code, why);
+  if (code === "value_lost") return new ValueLost(code, why);
+  if (code === "trimmed") return new Trimmed(position(String(answer?.first)), why);
+  // It has no code of its own: to protocol 1, such a message is malformed or of an unknown type.
+  if (status === 400 && why.endsWith("`roomlog upgrade`")) return new NeedsUpgrade(why);
+  return new GatewayError(code, why);
+}
 
 export function pathOf(kind: string, id: string): string {
   if (typeof id !== "string" || /^\.{0,2}$|\p{Surrogate}/u.test(id)) {
@@ -74,6 +87,7 @@ export class Gateway {
   }
 
   timeIn(seconds: number): string {
+    if (seconds === Infinity) throw new RangeError("a deadline cannot be Infinity seconds away");
     return new Date(this.time() + seconds * 1000).toISOString();
   }
 
@@ -123,16 +137,15 @@ export class Gateway {
   }
 
   /** For a reader that only wants news: if a compaction overtakes it, it goes on from the end. */
-  async watch(query: Query, signal: Signal, hear: (entry?: Entry) => void): Promise<void> {
-    const call = { signal, forever: true, urgent: true };
+  async watch(query: Query, call: Call, hear: (entry?: Entry) => void): Promise<void> {
     for (const asked: Query = { ...query, values: "refs" }; ; ) {
       try {
         for await (const page of this.pages("messages", asked, call)) {
           for (const entry of page.messages) hear(entry);
         }
       } catch (error) {
-        if (!isTrimmed(error)) throw error;
-        asked.after = (await this.state(call)).last_id;
+        if (!(error instanceof Trimmed)) throw error;
+        asked.after = (await this.state({ ...call, forever: true })).last_id;
         hear();
       }
     }
@@ -218,12 +231,8 @@ export class Gateway {
           const advice = "give the address that `roomlog serve` prints, with no /v1 after it";
           throw new GatewayError("not_found", `${this.urls[current]} is not a gateway: ${advice}`);
         }
-        if (answer?.code === "not_found") throw new NotFound(why);
         if (status >= 300 && status < 500 && status !== 408 && status !== 429) {
-          throw new GatewayError(
-            String(answer?.code ?? (status === 413 ? "too_large" : status)),
-            why,
-          );
+          throw errorOf(status, answer, why);
         }
         if (status !== 429) this.#moveOn(current);
         const backoff = tries < this.urls.length - 1 ? 0 : Math.min(0.05 * 2 ** tries, 1);

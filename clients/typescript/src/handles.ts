@@ -1,7 +1,8 @@
 // A task, a decision and a barrier, as anyone who waits for one sees it.
 
-import { BarrierAborted, DecisionFailed, Refused, TaskFailed } from "./errors.js";
+import { BarrierAborted, DecisionFailed, Refused, TaskFailed, tolerate } from "./errors.js";
 import { type Gateway, pathOf } from "./gateway.js";
+import type { Json } from "./json.js";
 import type { BarrierStatus, DecisionStatus, Fields, TaskStatus, Verdict } from "./wire.js";
 import { FINISHED } from "./wire.js";
 
@@ -25,12 +26,6 @@ export interface Passage {
   arrived: Record<string, unknown>;
   dropped: string[];
 }
-
-/** Swallows a refusal with this code. */
-export const tolerate = (code: string) => (error: unknown) => {
-  if (!(error instanceof Refused && error.code === code)) throw error;
-  return error;
-};
 
 class Handle<Status extends { state: string }> {
   /** @internal */
@@ -73,15 +68,20 @@ export class TaskHandle<Result = unknown> extends Handle<TaskStatus> {
   }
 
   /** Leaves `payload` for the task's `receive(name)`. Signals are kept in order until then. */
-  async signal(name: string, payload?: unknown): Promise<void> {
+  async signal<Payload extends Json<Payload>>(name: string, payload?: Payload): Promise<void> {
     await this.send({ type: "task.signal", task_id: this.id, signal: name, payload });
   }
 
-  /** Each thing that the task emits, from its start or after that update's id, until it ends. */
+  /**
+   * Each thing that the task emits, from its start or after that update's id, until it ends.
+   * Throws `Trimmed` if a compaction may have taken some.
+   */
   async *updates<Payload = unknown>(
     options: Abortable & { after?: string } = {},
   ): AsyncGenerator<Update<Payload>, void> {
-    const { after, signal } = options;
+    let { after, signal } = options;
+    // With no `after`, the gateway passes over any that were compacted away, and says nothing.
+    if (!after && (await this.look(signal)).update != null) after = "msg_0";
     const path = pathOf("updates", this.id);
     for await (const page of this.gateway.pages(path, { after }, { signal })) {
       for (const { id, ts, payload = null } of page.messages) {
@@ -147,7 +147,10 @@ export class Barrier extends Handle<BarrierStatus> {
    * Waits for the barrier to open, checks in, and waits for it to release.
    * Throws `Refused`, with the code `dropped`, if it has released without this agent.
    */
-  async checkin(payload?: unknown, { signal }: Abortable = {}): Promise<Passage> {
+  async checkin<Payload extends Json<Payload>>(
+    payload?: Payload,
+    { signal }: Abortable = {},
+  ): Promise<Passage> {
     await this.until(["open", "escalated", "released", "aborted"], signal);
     await this.send({ type: "barrier.checkin", phase: this.phase, payload });
     return this.result({ signal });

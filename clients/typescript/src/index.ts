@@ -2,11 +2,13 @@ export {
   BarrierAborted,
   DecisionFailed,
   Deposed,
+  Forbidden,
   GatewayError,
   GiveUp,
   HistoryChanged,
   LeaseLost,
   LogUnreachable,
+  NeedsUpgrade,
   NotFound,
   OutcomeUnknown,
   Park,
@@ -16,8 +18,11 @@ export {
   Suspended,
   TaskFailed,
   TimeoutError,
+  Trimmed,
+  ValueLost,
 } from "./errors.js";
 export type { Barrier, Decision, Passage, TaskHandle, Update } from "./handles.js";
+export type { Json } from "./json.js";
 export type { Message } from "./messages.js";
 export type { Leader, Lease, LeaseHandle, TaskOptions } from "./operations.js";
 export { type JoinOptions, join, type Room } from "./room.js";

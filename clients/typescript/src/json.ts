@@ -3,6 +3,24 @@
 
 import { randomUUID } from "node:crypto";
 
+/** A bound, as in `T extends Json<T>`, that every type meets if the log can hold its values. */
+export type Json<T> = [T] extends [Plain<T>] ? unknown : Plain<T>;
+
+type NotJson = "JSON cannot hold a Date, Map, Set, function or object with methods: use plain data";
+
+/** `T`, with `NotJson` in place of each part that would come back as something else. */
+type Plain<T> = unknown extends T
+  ? unknown
+  : // biome-ignore lint/suspicious/noConfusingVoidType: a function may return nothing
+    T extends string | number | bigint | boolean | null | undefined | void
+    ? T
+    : // biome-ignore lint/complexity/noBannedTypes: a class is a function too
+      T extends Function | symbol | Date | { [Symbol.toStringTag]: string }
+      ? NotJson
+      : T extends readonly (infer Item)[]
+        ? readonly Plain<Item>[]
+        : { [Key in keyof T]: Plain<T[Key]> };
+
 const MARK = randomUUID();
 const MARKED = new RegExp(`"${MARK}([^"]+)"`, "g");
 

@@ -3,7 +3,7 @@
 import { Scope, type Signal } from "./async.js";
 import type { Query } from "./gateway.js";
 import type { Session } from "./session.js";
-import { type Entry, isApplied, RESERVED } from "./wire.js";
+import { type Entry, RESERVED } from "./wire.js";
 
 /** A delivered message. `fields` is the whole JSON object that was sent. */
 export interface Message {
@@ -19,9 +19,9 @@ export async function* applied(session: Session, query: Query, signal: Signal) {
   const scope = new Scope(session.signal, signal);
   try {
     for await (const page of session.gateway.pages("messages", query, { signal: scope.signal })) {
-      for (const entry of page.messages.filter(isApplied)) {
+      for (const entry of page.messages) {
         scope.signal.throwIfAborted();
-        yield entry;
+        if (entry.verdict.ok && !entry.verdict.duplicate) yield entry;
       }
     }
   } catch (error) {

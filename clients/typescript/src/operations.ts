@@ -3,13 +3,13 @@
 import { randomUUID } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
 import { checkSeconds, sleep } from "./async.js";
-import { LeaseLost, Refused } from "./errors.js";
+import { LeaseLost, Refused, tolerate } from "./errors.js";
 import { type Gateway, pathOf } from "./gateway.js";
-import { Barrier, Decision, type Send, TaskHandle, tolerate } from "./handles.js";
+import { Barrier, Decision, type Send, TaskHandle } from "./handles.js";
 import type { Holding } from "./holding.js";
-import { copy } from "./json.js";
+import { copy, type Json } from "./json.js";
 import type { Session } from "./session.js";
-import { type Fields, RESERVED } from "./wire.js";
+import { type Fields, RESERVED, resourceNames } from "./wire.js";
 
 /** What a `Lease`, a `Task` and a `Leader` share. */
 export interface LeaseHandle {
@@ -60,7 +60,7 @@ export function announcement(gateway: Gateway, payload: unknown, options: TaskOp
     meta: options.meta,
     capabilities: options.capabilities,
     required_steps: options.requiredSteps,
-    resources: options.resources,
+    resources: options.resources && resourceNames(options.resources),
     max_attempts: options.maxAttempts,
     start_at: startAt?.toISOString(),
     expires_at: startWithinSeconds == null ? undefined : gateway.timeIn(delay + startWithinSeconds),
@@ -90,14 +90,17 @@ export class Operations {
   }
 
   /** Offers a task with no name. Announcing the same `taskId` and payload again is harmless. */
-  announce<Result = unknown>(payload?: unknown, options: TaskOptions & { taskId?: string } = {}) {
+  announce<Payload extends Json<Payload>, Result = unknown>(
+    payload?: Payload,
+    options: TaskOptions & { taskId?: string } = {},
+  ) {
     return this.#offer<Result>(undefined, payload, options);
   }
 
   /** Offers a task to the workers that have a handler called `name`, in any language. */
-  submit<Result = unknown>(
+  submit<Payload extends Json<Payload>, Result = unknown>(
     name: string,
-    payload?: unknown,
+    payload?: Payload,
     options: TaskOptions & { taskId?: string } = {},
   ) {
     return this.#offer<Result>(name, payload, options);
@@ -109,7 +112,12 @@ export class Operations {
     options: TaskOptions & { taskId?: string },
   ) {
     const task = this.task<Result>(options.taskId ?? `t-${randomUUID()}`);
-    await this.#send({ ...announcement(this.#gateway, payload, options), task_id: task.id, name });
+    const fields = announcement(this.#gateway, payload, options);
+    const { differs } = await this.#send({ ...fields, task_id: task.id, name });
+    if (differs?.length) {
+      const kept = `another ${differs.join(", ")}, which it keeps; use a new id to change that`;
+      console.warn(`roomlog: task ${JSON.stringify(task.id)} exists with ${kept}`);
+    }
     return task;
   }
 
@@ -119,9 +127,9 @@ export class Operations {
   }
 
   /** Sends a message of your own `type`, to everyone unless `to` says, and returns its id. */
-  async send(
+  async send<Own extends object & Json<Own>>(
     type: string,
-    fields: object = {},
+    fields?: Own,
     options: {
       to?: string | readonly string[];
       inReplyTo?: string;
@@ -132,10 +140,11 @@ export class Operations {
     } = {},
   ): Promise<string> {
     if (RESERVED.test(type)) throw new RangeError(`${type} is in a family of the protocol's`);
-    if ("type" in fields) throw new RangeError("`fields` cannot have a `type` of its own");
+    const own = copy(fields ?? {}) as Fields; // spreading a Map or a Date would send nothing of it
+    if ("type" in own) throw new RangeError("`fields` cannot have a `type` of its own");
     const { to, inReplyTo: in_reply_to, maxHops: max_hops, idempotencyKey } = options;
     const envelope = copy({ to, in_reply_to, max_hops, idempotency_key: idempotencyKey }) as Fields;
-    return (await this.#fenced({ type, ...fields, ...envelope }, options.fence)).id;
+    return (await this.#fenced({ type, ...own, ...envelope }, options.fence)).id;
   }
 
   /** The newest value and its version. One that was never written is null, at version 0. */
@@ -146,28 +155,32 @@ export class Operations {
   }
 
   /** Writes `value` if `key` is still at `version`, and returns the new one. Null deletes. */
-  async put(key: string, value: unknown, options: { version: number; fence?: LeaseHandle }) {
+  async put<Value extends Json<Value>>(
+    key: string,
+    value: Value,
+    options: { version: number; fence?: LeaseHandle },
+  ) {
     const { version, fence } = options;
     if ((fence as Lease)?.mode === "shared") throw new RangeError("a shared lease cannot write");
     return Number((await this.#fenced({ type: "record.put", key, value, version }, fence)).version);
   }
 
   /** Writes `change(value)`, reading and calling it again whenever another writer is first. */
-  async update<Value>(
+  async update<Value extends Json<Value>>(
     key: string,
     change: (value: Value | null) => Value | Promise<Value>,
   ): Promise<{ value: Value; version: number }> {
     for (let pause = 0.005; ; pause = Math.min(2 * pause, 0.25)) {
       const old = await this.get<Value>(key);
       const value = await change(old.value);
-      const version = await this.put(key, value, old).catch(tolerate("version_conflict"));
+      const version = await this.put<unknown>(key, value, old).catch(tolerate("version_conflict"));
       if (typeof version === "number") return { value, version };
       await sleep(pause * Math.random(), this.#session.signal);
     }
   }
 
   /** Puts a question to a vote. Asking the same again under one `proposalId` rejoins that vote. */
-  async propose(
+  async propose<Payload extends Json<Payload>>(
     question: string,
     voters: readonly string[],
     settings: {
@@ -176,7 +189,7 @@ export class Operations {
       quorum?: number;
       proposalId?: string;
       commit?: "auto" | "proposer";
-      payload?: unknown;
+      payload?: Payload;
     },
   ): Promise<Decision> {
     const { options = ["yes", "no"], commit = "auto", quorum, payload } = settings;
@@ -258,7 +271,7 @@ export class Leader extends Operations implements LeaseHandle {
   }
 
   /** Gives an order to everyone who reads `coordinator.directive`, and returns its id. */
-  async directive(payload: unknown): Promise<string> {
+  async directive<Payload extends Json<Payload>>(payload: Payload): Promise<string> {
     return (await this.#seat.send({ type: "coordinator.directive", payload })).id;
   }
 }

@@ -1,15 +1,21 @@
 // Joining a room, and what only a member does in it.
 
 import { atMost, checkSeconds, context } from "./async.js";
-import { Refused } from "./errors.js";
-import { Gateway, isTrimmed } from "./gateway.js";
+import { Refused, Trimmed, unlessNotFound } from "./errors.js";
+import { Gateway } from "./gateway.js";
 import type { Abortable, Decision } from "./handles.js";
 import { acquire, elect, under } from "./leases.js";
 import { applied, type Message, messages } from "./messages.js";
 import { Leader, type Lease, Operations } from "./operations.js";
 import { Session } from "./session.js";
-import type { AnyHandler } from "./task.js";
-import { type DecisionStatus, type Fields, MAX_SECONDS, type Verdict } from "./wire.js";
+import type { AnyHandler, JsonHandlers } from "./task.js";
+import {
+  type DecisionStatus,
+  type Fields,
+  MAX_SECONDS,
+  resourceNames,
+  type Verdict,
+} from "./wire.js";
 import { type WorkOptions, work } from "./worker.js";
 
 export interface JoinOptions {
@@ -94,8 +100,8 @@ export class Room extends Operations {
    * Runs a handler on each task that this agent is granted, and returns how many it started.
    * One function takes the tasks of `announce`, and an object those submitted under its keys.
    */
-  work(
-    handlers: AnyHandler | Record<string, AnyHandler>,
+  work<Handlers extends AnyHandler | Record<string, AnyHandler>>(
+    handlers: Handlers & JsonHandlers<Handlers>,
     options: WorkOptions = {},
   ): Promise<number> {
     return context.run({}, () => work(this, this.#session, handlers, options));
@@ -108,7 +114,7 @@ export class Room extends Operations {
     options: LeaseOptions & { mode?: Lease["mode"]; note?: string } = {},
   ): Promise<T> {
     const { mode = "exclusive", note, waitSeconds = 0 } = options;
-    const fields = { resources: [resources].flat(), mode, note };
+    const fields = { resources: resourceNames(resources), mode, note };
     return this.#hold(fields, body, { ...options, waitSeconds });
   }
 
@@ -170,11 +176,12 @@ export class Room extends Operations {
         const query = { after: last_id, type: "decision.propose", to: this.agent };
         for await (const entry of applied(session, query, signal)) {
           const decision = this.decision(String(entry.proposal_id));
-          if (awaits(await decision.look(signal))) yield decision;
+          const status = await decision.look(signal).catch(unlessNotFound); // it may be forgotten
+          if (status && awaits(status)) yield decision;
         }
         return;
       } catch (error) {
-        if (!isTrimmed(error)) return session.unlessLeft(error);
+        if (!(error instanceof Trimmed)) return session.unlessLeft(error);
       }
     }
   }

@@ -2,7 +2,7 @@
 
 import { randomUUID } from "node:crypto";
 import { abortable, atMost, context, ignore, now, Pending, Scope, sleep } from "./async.js";
-import { LogUnreachable } from "./errors.js";
+import { LogUnreachable, NeedsUpgrade } from "./errors.js";
 import type { Gateway } from "./gateway.js";
 import type { Holding } from "./holding.js";
 import type { Entry, Fields, State, Verdict } from "./wire.js";
@@ -40,7 +40,7 @@ export class Session {
     this.signal = this.#scope.signal;
     const news = { after: state.last_id, to: agent, type: "lease.*,request.*" };
     context.run({}, () => {
-      const watching = gateway.watch(news, undefined, (entry) => entry && this.#hear(entry));
+      const watching = gateway.watch(news, { urgent: true }, (e) => e && this.#hear(e));
       watching.catch((error) => gateway.life.abort(error));
       this.#beat().catch(ignore);
     });
@@ -54,6 +54,12 @@ export class Session {
   async protocol(): Promise<number> {
     if (this.state.protocol === 1) this.state = await this.gateway.state(); // it can be upgraded
     return this.state.protocol;
+  }
+
+  async needProtocol2(what: string): Promise<void> {
+    if ((await this.protocol()) > 1) return;
+    const advice = "move the room with `roomlog upgrade`";
+    throw new NeedsUpgrade(`${what} needs protocol 2, and this room is on 1: ${advice}`);
   }
 
   /** Sends what must be sent even if its caller has gone. Leaving waits a little for it. */

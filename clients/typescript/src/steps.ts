@@ -1,6 +1,6 @@
 // Durable steps: the start is in the log before the effect runs, and a result is replayed (A1).
 
-import { context, type Signal, sleep } from "./async.js";
+import { context } from "./async.js";
 import { type Attempt, describe, unsendable } from "./attempt.js";
 import { Branches } from "./branches.js";
 import { GiveUp, Park, RetryLater } from "./errors.js";
@@ -8,13 +8,6 @@ import { copy } from "./json.js";
 import type { StepOptions } from "./task.js";
 
 type Effect = (key: string) => unknown;
-
-/** Waits until that time on the log's clock, without a worker if it is far off. */
-export async function sleepUntil(attempt: Attempt, until: number, signal: Signal): Promise<void> {
-  const { gateway } = attempt.session;
-  if (until <= gateway.time()) return;
-  await attempt.wait({ until }, signal, (over) => sleep((until - gateway.time()) / 1000, over));
-}
 
 export class Steps {
   readonly branches: Branches;
@@ -33,7 +26,7 @@ export class Steps {
     for (;;) {
       const until = this.#retryAt(name);
       try {
-        if (until && !nested) await sleepUntil(attempt, until, undefined);
+        if (until && !nested) await attempt.sleepUntil(until);
         if (nested) attempt.check();
         else attempt.checkOpen();
         return copy(await attempt.running.add(attempt.busy(this.#resolve(name, effect, options))));

@@ -2,15 +2,15 @@
 
 import { context } from "./async.js";
 import { type Attempt, fitLabel, unsendable } from "./attempt.js";
-import { GiveUp, NotFound, type TaskFailed } from "./errors.js";
+import { GiveUp, type TaskFailed, tolerate, unlessNotFound } from "./errors.js";
 import {
   type Abortable,
   type Barrier,
   type Decision,
   type Passage,
   TaskHandle,
-  tolerate,
 } from "./handles.js";
+import type { Json } from "./json.js";
 import { announcement, type LeaseHandle, type TaskOptions } from "./operations.js";
 import type { Room } from "./room.js";
 import { Steps } from "./steps.js";
@@ -24,6 +24,11 @@ export type Handler<Payload = unknown, Result = unknown> = (
 
 /** As a method's parameter it fits a handler of any payload, and is `unknown` where none is named. */
 export type AnyHandler = { handle(task: Task): unknown }["handle"];
+
+/** Refuses each handler whose payload or result is not JSON. */
+export type JsonHandlers<Handlers> = Handlers extends (task: Task<infer Payload>) => infer Result
+  ? Json<Payload> & Json<Awaited<Result>>
+  : { [Name in keyof Handlers]: JsonHandlers<Handlers[Name]> };
 
 export interface StepOptions<Result> {
   /** If an earlier attempt may have had the effect, park the task for a person. */
@@ -91,7 +96,7 @@ export class Task<Payload = unknown> implements LeaseHandle {
   }
 
   /** Logs the start, runs `effect(key)`, and logs its result. One that succeeded is not run again. */
-  step<Result>(
+  step<Result extends Json<Result>>(
     name: string,
     effect: (key: string) => Result | Promise<Result>,
     options: StepOptions<Result> = {},
@@ -101,9 +106,9 @@ export class Task<Payload = unknown> implements LeaseHandle {
   }
 
   /** Submits a child. `key` tells it from its siblings, and gives the same child on replay. */
-  spawn<Result = unknown>(
+  spawn<Payload extends Json<Payload>, Result = unknown>(
     name: string,
-    payload: unknown,
+    payload: Payload,
     options: TaskOptions & { key: string | number },
   ): Promise<TaskHandle<Result>> {
     return this.#attempt.call(() => this.#spawn(name, payload, options));
@@ -119,9 +124,7 @@ export class Task<Payload = unknown> implements LeaseHandle {
     const escaped = key.replaceAll("%", "%25").replaceAll("/", "%2F");
     const child = this.room.task(fitLabel(`${this.id}/${escaped}`));
     try {
-      const known = await child.look(this.signal).catch((error) => {
-        if (!(error instanceof NotFound)) throw error;
-      });
+      const known = await child.look(this.signal).catch(unlessNotFound);
       if (known && (known.parent !== this.id || known.name !== name)) {
         throw new GiveUp(`another task has the id ${child.id}: give this child another key`);
       }
@@ -180,7 +183,7 @@ export class Task<Payload = unknown> implements LeaseHandle {
   }
 
   /** Reports progress to readers of `updates()`. They get it once, however often it is replayed. */
-  emit(update: unknown): Promise<void> {
+  emit<Update extends Json<Update>>(update: Update): Promise<void> {
     return this.#attempt.call(() => this.#attempt.running.add(this.#emit(update)));
   }
 

@@ -4,11 +4,17 @@ import { setImmediate } from "node:timers/promises";
 import { checkSeconds, context, Pending, type Signal, scoped } from "./async.js";
 import { type Attempt, chainOf, describe, fitLabel } from "./attempt.js";
 import { type Branches, Counter } from "./branches.js";
-import { BarrierAborted, DecisionFailed, GiveUp, TaskFailed, TimeoutError } from "./errors.js";
-import { type Barrier, Decision, type TaskHandle, tolerate } from "./handles.js";
+import {
+  BarrierAborted,
+  DecisionFailed,
+  GiveUp,
+  TaskFailed,
+  TimeoutError,
+  tolerate,
+} from "./errors.js";
+import { type Barrier, Decision, type TaskHandle } from "./handles.js";
 import { copy } from "./json.js";
-import { sleepUntil } from "./steps.js";
-import { FINISHED, type Step, type TaskStatus } from "./wire.js";
+import { type Entry, FINISHED, type Step, type TaskStatus } from "./wire.js";
 
 export class Waits {
   readonly #counts = new Counter();
@@ -37,9 +43,7 @@ export class Waits {
   /** The handler is at a spawn or a wait, which keeps it on its branch like a step. */
   async reach(name: string, isNew: boolean): Promise<void> {
     this.attempt.checkOpen();
-    if ((await this.attempt.session.protocol()) === 1) {
-      throw new GiveUp("children and durable waits need protocol 2: run `roomlog upgrade`");
-    }
+    await this.attempt.session.needProtocol2("a child or a durable wait");
     this.wentOn();
     await this.branches.reach(name, isNew);
     await this.branches.goOnTo(name);
@@ -49,7 +53,7 @@ export class Waits {
     checkSeconds({ seconds: seconds ?? Number.NaN });
     const step = this.#name("sleep", name);
     if (await this.#enter(step, signal)) return;
-    await sleepUntil(this.attempt, await this.#timer(step, seconds), signal);
+    await this.attempt.sleepUntil(await this.#timer(step, seconds), signal);
     await this.#log(step, signal, "succeeded");
   }
 
@@ -85,14 +89,13 @@ export class Waits {
   #signalled(after: string, until: number | undefined, signal: AbortSignal): Promise<void> {
     const { gateway } = this.attempt.session;
     return scoped([signal], async (scope) => {
-      if (until) scope.after((until - gateway.time()) / 1000, () => scope.abort(scope));
-      await gateway
-        .watch({ after, type: "task.signal" }, scope.signal, (entry) => {
-          if (!entry || entry.task_id === this.attempt.id) scope.abort(scope);
-        })
-        .catch((error) => {
-          if (error !== scope) throw error;
-        });
+      const done = () => scope.abort(scope);
+      if (until) scope.after((until - gateway.time()) / 1000, done);
+      const hear = (entry?: Entry) => (!entry || entry.task_id === this.attempt.id) && done();
+      const news = { after, type: "task.signal" };
+      await gateway.watch(news, { signal: scope.signal }, hear).catch((error) => {
+        if (error !== scope) throw error;
+      });
     });
   }
 

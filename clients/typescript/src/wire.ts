@@ -9,6 +9,7 @@ export interface Verdict {
   code: string;
   detail?: string;
   duplicate?: boolean;
+  differs?: string[];
   token?: number;
   epoch?: number;
   version?: number;
@@ -111,6 +112,7 @@ export interface State {
   ts: string;
   heartbeat_seconds: number;
   remember_seconds: number;
+  members: Record<string, { live: boolean; names?: string[] }>;
   coordinator: { epoch: number; request: string | null };
   decisions: Record<string, DecisionStatus>;
 }
@@ -119,4 +121,6 @@ export const FINISHED = ["completed", "dead", "cancelled", "expired"];
 export const RESERVED = /^(room|member|task|lease|record|coordinator|decision|barrier)\./;
 export const MAX_SECONDS = 31_622_400;
 
-export const isApplied = (entry: Entry) => entry.verdict.ok && !entry.verdict.duplicate;
+/** The rules compare bytes, so every client spells a resource's name in Unicode NFC. */
+export const resourceNames = (resources: string | readonly string[]) =>
+  [resources].flat().map((name) => (typeof name === "string" ? name.normalize("NFC") : name));

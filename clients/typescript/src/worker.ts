@@ -2,7 +2,7 @@
 
 import { atMost, checkSeconds, ignore, now, Pending, Scope, sleep } from "./async.js";
 import { Attempt } from "./attempt.js";
-import { GatewayError, OutcomeUnknown } from "./errors.js";
+import { OutcomeUnknown, ValueLost } from "./errors.js";
 import { Holding } from "./holding.js";
 import type { Room } from "./room.js";
 import type { Session } from "./session.js";
@@ -51,8 +51,8 @@ export async function work(
   }
   const { gateway } = session;
   const names = typeof handlers === "function" ? [] : [...byName.keys()];
-  if (names.length) await session.protocol();
-  const pool = { names, capabilities: [...(options.capabilities ?? session.capabilities)] };
+  if (names.length) await session.needProtocol2("a pool of named handlers");
+  const pool = { names, capabilities: [options.capabilities ?? session.capabilities].flat() };
   const claim = {
     type: "task.claim",
     lease_seconds: leaseSeconds,
@@ -61,6 +61,7 @@ export async function work(
   };
 
   const claiming = new Scope(session.signal, stop);
+  const call = { signal: claiming.signal, forever: true };
   const running = new Scope();
   running.on(stop, () => running.after(graceSeconds, () => running.abort()));
   const slots = new Pending();
@@ -68,9 +69,11 @@ export async function work(
   let failure: unknown;
   let byId: string[] = [];
   let wake = ignore;
+  let served: string[] = []; // the names that live workers take
+  let namedTasks: "unchecked" | "checked" | "ignored" = names.length ? "ignored" : "unchecked";
 
   function fail(error: unknown): void {
-    if (passes(error)) return;
+    if (error instanceof OutcomeUnknown || error instanceof ValueLost) return; // the pool goes on
     if (!claiming.signal.aborted) failure = error;
     claiming.abort();
   }
@@ -78,6 +81,27 @@ export async function work(
   function hear(entry?: Entry): void {
     const frees = entry?.verdict.events?.some((e) => e.type === "task.open" || e.resources);
     if (frees ?? true) wake();
+    const isNew = typeof entry?.name === "string" && !served.includes(entry.name);
+    if (isNew && namedTasks === "checked") namedTasks = "unchecked";
+  }
+
+  async function openTasks(): Promise<TaskStatus[]> {
+    return (await gateway.get<{ tasks: TaskStatus[] }>("tasks", { state: "open" }, call)).tasks;
+  }
+
+  /** `submit("f")` beside `work(f)`, where `work({ f })` was meant, would wait in silence. */
+  async function warnOfNamedTasks(): Promise<void> {
+    namedTasks = "checked";
+    const members = Object.values((await gateway.state(call)).members).filter(({ live }) => live);
+    served = [...members, ...session.pools].flatMap((each) => each.names ?? []);
+    const task = (await openTasks()).find(({ name }) => name && !served.includes(name));
+    if (!task) return;
+    namedTasks = "ignored";
+    const name = JSON.stringify(task.name);
+    console.warn(
+      `roomlog: a task called ${name} is open, but a lone handler takes only tasks with no name: ` +
+        `pass it by name, as in work({ ${name}: handler })`,
+    );
   }
 
   async function serve(holding: Holding, verdict: Verdict, wanted: Scope): Promise<void> {
@@ -96,9 +120,9 @@ export async function work(
         idleSince = now();
       } else if (!holding.token && session.state.protocol === 1) {
         // There, a task whose producer never acks stays first in line (section 15).
-        const call = { signal: claiming.signal, forever: true };
-        const open = await gateway.get<{ tasks: TaskStatus[] }>("tasks", { state: "open" }, call);
-        byId = open.tasks.map((task) => task.task_id).filter((id) => id !== verdict.task_id);
+        byId = (await openTasks())
+          .map((task) => task.task_id)
+          .filter((id) => id !== verdict.task_id);
       }
     } catch (error) {
       fail(error);
@@ -129,7 +153,7 @@ export async function work(
 
   session.pools.add(pool);
   void session.heartbeat();
-  gateway.watch({ after: gateway.lastId, type: NEWS }, claiming.signal, hear).catch(fail);
+  gateway.watch({ after: gateway.lastId, type: NEWS }, { ...call, urgent: true }, hear).catch(fail);
   for (let misses = 0; !claiming.signal.aborted && started < maxTasks; ) {
     const news = new Promise<void>((resolve) => {
       wake = resolve;
@@ -139,6 +163,7 @@ export async function work(
     if (busy < concurrency && started + ungranted < maxTasks) {
       misses = (await claimOne()) ? 0 : misses + 1;
       if (!misses) continue;
+      if (namedTasks === "unchecked") await warnOfNamedTasks().catch(fail);
       const idleLeft = busy ? Infinity : idleSince + idleSeconds - now();
       if (idleLeft <= 0) break;
       patience = Math.min(patience, idleLeft);
@@ -155,12 +180,4 @@ export async function work(
   if (session.signal.aborted) session.unlessLeft(session.signal.reason);
   else if (failure) throw failure;
   return started;
-}
-
-/** Whether the pool goes on after `error`. */
-function passes(error: unknown): boolean {
-  return (
-    error instanceof OutcomeUnknown ||
-    (error instanceof GatewayError && error.code === "value_lost")
-  );
 }

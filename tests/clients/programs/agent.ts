@@ -2,7 +2,7 @@
 
 import { once } from "node:events";
 import { setTimeout } from "node:timers/promises";
-import { join, type Task } from "roomlog";
+import { join, type Task, Trimmed } from "roomlog";
 
 const forever = (signal: AbortSignal) => setTimeout(2 ** 30, null, { signal });
 const room = await join(undefined, { timeoutSeconds: Number(process.env.TIMEOUT_SECONDS ?? 30) });
@@ -60,6 +60,20 @@ const handlers = {
       await opened;
     });
     return room.agent;
+  },
+
+  crowd: (task: Task<number>) =>
+    Promise.all(Array.from({ length: task.payload }, (_, n) => task.receive(`s${n}`))),
+
+  /** Says what reading the whole log, and the updates of the task `payload`, comes to. */
+  async lookBack(task: Task<string>) {
+    const first = (items: AsyncGenerator) =>
+      items.next().then(
+        ({ done }) => (done ? "none" : "some"),
+        (error) => (error instanceof Trimmed ? error.first : `${error}`),
+      );
+    const updates = room.task(task.payload).updates();
+    return [await first(room.messages([], { after: "msg_0" })), await first(updates)];
   },
 
   async block(task: Task) {

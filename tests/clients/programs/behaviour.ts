@@ -12,6 +12,9 @@ import { GiveUp, join, RetryLater, type Room, type Task, type TaskHandle } from 
 
 const protocol = Number(process.argv[2]);
 let rooms = 0;
+const warn = mock.method(console, "warn");
+const warnings = (pattern: RegExp) =>
+  warn.mock.calls.map((call) => String(call.arguments[0])).filter((text) => pattern.test(text));
 
 /** `other` is another agent, and an operator. */
 function test(
@@ -134,6 +137,7 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
       "for good": () => Promise.reject(new GiveUp("for good \ud800")),
       "caused by no route": () => Promise.reject(new Error("no page", { cause: "no route" })),
       "a Map": () => ({ seen: new Map() }),
+      "Infinity seconds": (task) => task.room.announce(null, { startWithinSeconds: Infinity }),
       "used twice": async (task) => [await task.step("a", () => 1), await task.step("a", () => 2)],
       evidence: () => 1,
     };
@@ -203,8 +207,9 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
     await room.put("n", value, { version: 0 });
     assert.deepEqual((await room.get("n")).value, value);
     for (const bad of [Number.NaN, new Date(), () => 1]) {
-      await assert.rejects(room.put("bad", { bad }, { version: 0 }), TypeError);
+      await assert.rejects(room.put<unknown>("bad", { bad }, { version: 0 }), TypeError);
     }
+    await assert.rejects(room.send<object>("chat", new Map([["a", 1]])), /a Map/);
   });
 
   test("a leader's writes end with its seat", 1, async (room, other) => {
@@ -269,17 +274,79 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
   });
 
   test("a worker says that it lost a task", 2, async (room, other) => {
-    const warn = mock.method(console, "warn");
     await room.announce(null, { taskId: "taken-away" });
     const handler = async (task: Task) => {
       await other.post({ type: "lease.revoke", task_id: task.id });
       await setTimeout(60_000, null, { signal: task.signal });
     };
     await room.work(handler, { maxTasks: 1 });
-    warn.mock.restore();
-    const said = warn.mock.calls.map((call) => call.arguments[0]).join("\n");
-    assert.match(said, /roomlog: lost task taken-away: .*revoked/);
+    assert.equal(warnings(/roomlog: lost task taken-away: .*revoked/).length, 1);
   });
+
+  test(
+    "a lone handler says once that it leaves a named task waiting",
+    2,
+    async (room, other) => {
+      await other.post({ type: "member.heartbeat", names: ["lone-served"] });
+      await room.submit("lone-served");
+      await room.submit("lone-early", null, { taskId: "early" });
+      await room.work(() => 1, { idleSeconds: 0 });
+      await room.task("early").cancel();
+      const working = room.work(() => 1);
+      await (await room.announce()).result();
+      await room.submit("lone-late");
+      while (!warnings(/lone-late/).length) await setTimeout(20);
+      await room.submit("lone-later");
+      for (const _ of [1, 2]) await (await room.announce()).result();
+      await Promise.all([room.leave(), working]);
+      const named = warnings(/"lone-/).map((text) => /work\(.*/.exec(text)?.[0]);
+      assert.deepEqual(named, [
+        'work({ "lone-early": handler })',
+        'work({ "lone-late": handler })',
+      ]);
+    },
+    { heartbeat_seconds: 60 },
+  );
+
+  test("announcing an id again with other options says that they are not used", 2, async (room) => {
+    for (const priority of [1, 1, 2]) await room.announce(null, { taskId: "again", priority });
+    assert.equal(warnings(/task "again" exists with another priority/).length, 1);
+  });
+
+  test("two spellings of a resource are one resource, as in Python", 1, async (room, other) => {
+    const [composed, decomposed] = ["caf\u00e9", "cafe\u0301"];
+    const second = () => other.lease(decomposed, () => 0);
+    await assert.rejects(room.lease(composed, second), { code: "held" });
+    const task = await room.announce(null, { resources: [decomposed] });
+    assert.deepEqual((await task.status()).resources, [composed]);
+  });
+
+  test("a lone capability is a name, and not its letters", 1, async (room) => {
+    await room.announce(null, { capabilities: ["gpu"] });
+    assert.equal(await room.work(() => 1, { capabilities: "gpu" as never, idleSeconds: 0 }), 1);
+  });
+
+  test("what the credential does not allow is Forbidden", 2, async (room) => {
+    await assert.rejects(room.post({ type: "lease.revoke", resources: ["db"] }), roomlog.Forbidden);
+  });
+
+  test(
+    "a slow voter passes over a proposal that is forgotten",
+    2,
+    async (room, other) => {
+      const proposals = room.proposals();
+      const ask = (proposalId: string) =>
+        other.propose("Go?", ["node"], { proposalId, withinSeconds: 99 });
+      await ask("first");
+      await proposals.next();
+      const missed = await ask("missed");
+      await room.decision("missed").vote("yes");
+      while (await missed.status().catch(() => false)) await setTimeout(100);
+      await ask("last");
+      assert.equal((await proposals.next()).value?.id, "last");
+    },
+    { remember_seconds: 2 },
+  );
 
   test("it passes over a proxy that has lost its gateway, or gives up", 2, async (room) => {
     const url = await proxy(() => 502);
@@ -391,17 +458,41 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
 
   if (protocol === 1) {
     test("what needs protocol 2 says so", 1, async (room) => {
-      await assert.rejects(room.submit("named"), /upgrade/);
-      await assert.rejects(room.work({ named: () => 1 }), /upgrade/);
-      void room.work((task) => task.sleep("nap", 1));
-      await assert.rejects((await room.announce()).result(), /upgrade/);
+      const calls = [
+        () => room.submit("named"),
+        () => room.work({ named: () => 1 }),
+        () => room.limit("api", () => 1),
+        () => room.task("t").signal("go"),
+      ];
+      for (const call of calls) await assert.rejects(call, roomlog.NeedsUpgrade);
+      await assert.rejects(room.post({ type: "task.clame" }), { name: "GatewayError" });
+      const handlers: Record<string, (task: Task) => unknown> = {
+        sleep: (task) => task.sleep("nap", 1),
+        spawn: (task) => task.spawn("child", null, { key: 1 }),
+        emit: (task) => task.emit("begun"),
+        submit: () => room.submit("named"),
+      };
+      const thrown: string[] = [];
+      void room.work(async (task) => {
+        if (task.id === "later") throw new RetryLater(1);
+        await Promise.resolve(handlers[task.id]?.(task)).catch((error) => {
+          thrown.push(error.name);
+          throw error;
+        });
+      });
+      for (const taskId of [...Object.keys(handlers), "later"]) {
+        const task = await room.announce(null, { taskId });
+        await assert.rejects(task.result(), /needs protocol 2.*roomlog upgrade/);
+        assert.equal((await task.status()).attempts, 1);
+      }
+      assert.deepEqual(thrown, Array(4).fill("NeedsUpgrade"));
     });
   }
 
   test("one slot runs a tree, and a wait gives up its leases", 2, async (room) => {
     const leaf = (task: Task<number>) => room.lease("db", () => task.payload, { waitSeconds: 99 });
     async function root(task: Task) {
-      const spawn = (key: number) => task.spawn<number>("leaf", key, { key });
+      const spawn = (key: number) => task.spawn<number, number>("leaf", key, { key });
       const [left, right] = [await Promise.all([1, 2].map(spawn)), await spawn(3)];
       await task.emit("spawned");
       const both = () => Promise.all([task.gather(left), task.waitFor(right)]);

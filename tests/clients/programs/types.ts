@@ -7,6 +7,8 @@ export async function misuse(room: Room, task: Task<{ text: string }>) {
   const text: string = await task.step("count", async () => task.payload.text.length);
   // @ts-expect-error a payload has no type until the handler names one
   void room.work((untyped) => untyped.payload.text);
+  // @ts-expect-error what is reconciled has the effect's type
+  await task.step("send", () => "sent", { reconcile: () => new Date() });
   // @ts-expect-error a child needs a key
   await task.spawn("count", text, {});
   // @ts-expect-error failures are among the results
