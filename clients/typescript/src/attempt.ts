@@ -1,6 +1,5 @@
 // One attempt at a task: its handler, then the end of its steps, then one last message (A9).
 
-import { createHash } from "node:crypto";
 import {
   abortable,
   after,
@@ -14,7 +13,8 @@ import {
   sleep,
 } from "./async.js";
 import {
-  GatewayError,
+  chainOf,
+  describe,
   GiveUp,
   LeaseLost,
   NeedsUpgrade,
@@ -23,11 +23,12 @@ import {
   RetryLater,
   Suspended,
   TimeoutError,
+  unsendable,
   ValueLost,
 } from "./errors.js";
 import type { Holding } from "./holding.js";
 import { CLOSE_SECONDS, type Session } from "./session.js";
-import type { Fields, Grant, Step } from "./wire.js";
+import { type Fields, fitText, type Grant, type Step, sha256 } from "./wire.js";
 
 const QUIET_SECONDS = 0.25; // a handler that only waits for this long is suspended
 const MAX_LISTED = 1000; // in each list of a `task.wait`
@@ -42,42 +43,6 @@ export interface Want {
   decisions?: string[];
   barriers?: string[];
 }
-
-export const sha256 = (text: string) => createHash("sha256").update(text).digest("hex");
-
-/** `text`, or its start and its hash if it is too long for an id or a step's name. */
-export function fitLabel(text: string): string {
-  const points = [...text];
-  return points.length <= 256 ? text : `${points.slice(0, 191).join("")}~${sha256(text)}`;
-}
-
-/** `text` as valid UTF-8, cut to the length that a message allows. */
-export const fitText = (text: string) => Buffer.from(text.slice(0, 4096)).toString();
-
-export function describe(error: unknown): string {
-  try {
-    return fitText(String(error));
-  } catch {
-    return "an error that cannot be written as text";
-  }
-}
-
-/** `error`, the errors that it groups, and those that caused it. */
-export function chainOf(error: unknown): Set<unknown> {
-  const found = new Set([error]);
-  for (const each of found) {
-    if (each instanceof Error && each.cause) found.add(each.cause);
-    if (each instanceof AggregateError) for (const inner of each.errors) found.add(inner);
-  }
-  return found;
-}
-
-/** Whether the same message could never be sent, however often it was tried. */
-export const unsendable = (error: unknown) =>
-  error instanceof TypeError ||
-  error instanceof RangeError ||
-  (error instanceof GatewayError &&
-    ["malformed", "too_large", "unknown_type"].includes(error.code));
 
 export class Attempt {
   readonly session: Session;

@@ -4,9 +4,9 @@
 // attempts get the error from that without the effect. If the handler calls the step again, the
 // note first moves to a step of its own, `caught:N:NAME`.
 
-import { type Attempt, chainOf, describe, fitLabel, fitText } from "./attempt.js";
-import { Park } from "./errors.js";
-import type { Step } from "./wire.js";
+import type { Attempt } from "./attempt.js";
+import { chainOf, describe, Park } from "./errors.js";
+import { fitLabel, fitText, type Step } from "./wire.js";
 
 interface Note {
   error: string;

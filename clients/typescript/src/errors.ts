@@ -1,4 +1,4 @@
-import { MAX_SECONDS, type Verdict } from "./wire.js";
+import { fitText, MAX_SECONDS, type Verdict } from "./wire.js";
 
 /** The base of every error below. */
 export class RoomlogError extends Error {
@@ -110,3 +110,29 @@ export const tolerate = (code: string) => (error: unknown) => {
 export function unlessNotFound(error: unknown): undefined {
   if (!(error instanceof NotFound)) throw error;
 }
+
+/** @internal */
+export function describe(error: unknown): string {
+  try {
+    return fitText(String(error));
+  } catch {
+    return "an error that cannot be written as text";
+  }
+}
+
+/** @internal `error`, the errors that it groups, and those that caused it. */
+export function chainOf(error: unknown): Set<unknown> {
+  const found = new Set([error]);
+  for (const each of found) {
+    if (each instanceof Error && each.cause) found.add(each.cause);
+    if (each instanceof AggregateError) for (const inner of each.errors) found.add(inner);
+  }
+  return found;
+}
+
+/** @internal Whether the same message could never be sent, however often it was tried. */
+export const unsendable = (error: unknown) =>
+  error instanceof TypeError ||
+  error instanceof RangeError ||
+  (error instanceof GatewayError &&
+    ["malformed", "too_large", "unknown_type"].includes(error.code));

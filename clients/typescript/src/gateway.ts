@@ -91,6 +91,7 @@ export class Gateway {
     return new Date(this.time() + seconds * 1000).toISOString();
   }
 
+  /** The name that the credential gives. */
   async agent(): Promise<string> {
     return (await this.#request<{ agent: string }>("", {})).agent;
   }

@@ -73,6 +73,8 @@ export function announcement(gateway: Gateway, payload: unknown, options: TaskOp
 const sameSet = (a: readonly string[], b: readonly string[]) =>
   isDeepStrictEqual(new Set(a), new Set(b));
 
+type OfferOptions = TaskOptions & { taskId?: string };
+
 export class Operations {
   readonly #session: Session;
   readonly #gateway: Gateway;
@@ -92,7 +94,7 @@ export class Operations {
   /** Offers a task with no name. Announcing the same `taskId` and payload again is harmless. */
   announce<Payload extends Json<Payload>, Result = unknown>(
     payload?: Payload,
-    options: TaskOptions & { taskId?: string } = {},
+    options: OfferOptions = {},
   ) {
     return this.#offer<Result>(undefined, payload, options);
   }
@@ -101,16 +103,12 @@ export class Operations {
   submit<Payload extends Json<Payload>, Result = unknown>(
     name: string,
     payload?: Payload,
-    options: TaskOptions & { taskId?: string } = {},
+    options: OfferOptions = {},
   ) {
     return this.#offer<Result>(name, payload, options);
   }
 
-  async #offer<Result>(
-    name: unknown,
-    payload: unknown,
-    options: TaskOptions & { taskId?: string },
-  ) {
+  async #offer<Result>(name: string | undefined, payload: unknown, options: OfferOptions) {
     const task = this.task<Result>(options.taskId ?? `t-${randomUUID()}`);
     const fields = announcement(this.#gateway, payload, options);
     const { differs } = await this.#send({ ...fields, task_id: task.id, name });

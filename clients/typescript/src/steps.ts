@@ -1,9 +1,9 @@
 // Durable steps: the start is in the log before the effect runs, and a result is replayed (A1).
 
 import { context } from "./async.js";
-import { type Attempt, describe, unsendable } from "./attempt.js";
+import type { Attempt } from "./attempt.js";
 import { Branches } from "./branches.js";
-import { GiveUp, Park, RetryLater } from "./errors.js";
+import { describe, GiveUp, Park, RetryLater, unsendable } from "./errors.js";
 import { copy } from "./json.js";
 import type { StepOptions } from "./task.js";
 

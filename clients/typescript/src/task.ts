@@ -1,8 +1,8 @@
 // A task as its handler sees it.
 
 import { context } from "./async.js";
-import { type Attempt, fitLabel, unsendable } from "./attempt.js";
-import { GiveUp, type TaskFailed, tolerate, unlessNotFound } from "./errors.js";
+import type { Attempt } from "./attempt.js";
+import { GiveUp, type TaskFailed, tolerate, unlessNotFound, unsendable } from "./errors.js";
 import {
   type Abortable,
   type Barrier,
@@ -15,7 +15,7 @@ import { announcement, type LeaseHandle, type TaskOptions } from "./operations.j
 import type { Room } from "./room.js";
 import { Steps } from "./steps.js";
 import { Waits } from "./waits.js";
-import type { Grant } from "./wire.js";
+import { fitLabel, type Grant } from "./wire.js";
 
 /** What it returns completes the task, and what it throws fails the attempt. */
 export type Handler<Payload = unknown, Result = unknown> = (

@@ -2,11 +2,13 @@
 
 import { setImmediate } from "node:timers/promises";
 import { checkSeconds, context, Pending, type Signal, scoped } from "./async.js";
-import { type Attempt, chainOf, describe, fitLabel } from "./attempt.js";
+import type { Attempt } from "./attempt.js";
 import { type Branches, Counter } from "./branches.js";
 import {
   BarrierAborted,
+  chainOf,
   DecisionFailed,
+  describe,
   GiveUp,
   TaskFailed,
   TimeoutError,
@@ -14,7 +16,7 @@ import {
 } from "./errors.js";
 import { type Barrier, Decision, type TaskHandle } from "./handles.js";
 import { copy } from "./json.js";
-import { type Entry, FINISHED, type Step, type TaskStatus } from "./wire.js";
+import { type Entry, FINISHED, fitLabel, type Step, type TaskStatus } from "./wire.js";
 
 export class Waits {
   readonly #counts = new Counter();

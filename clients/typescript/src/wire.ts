@@ -1,4 +1,6 @@
-// What the gateway sends. Fields keep the protocol's names, and only those in use are listed.
+// What crosses the wire. Fields keep the protocol's names, and only those in use are listed.
+
+import { createHash } from "node:crypto";
 
 export type Fields = Record<string, unknown>;
 
@@ -124,3 +126,14 @@ export const MAX_SECONDS = 31_622_400;
 /** The rules compare bytes, so every client spells a resource's name in Unicode NFC. */
 export const resourceNames = (resources: string | readonly string[]) =>
   [resources].flat().map((name) => (typeof name === "string" ? name.normalize("NFC") : name));
+
+export const sha256 = (text: string) => createHash("sha256").update(text).digest("hex");
+
+/** `text`, or its start and its hash if it is too long for an id or a step's name. */
+export function fitLabel(text: string): string {
+  const points = [...text];
+  return points.length <= 256 ? text : `${points.slice(0, 191).join("")}~${sha256(text)}`;
+}
+
+/** `text` as valid UTF-8, cut to the length that a message allows. */
+export const fitText = (text: string) => Buffer.from(text.slice(0, 4096)).toString();

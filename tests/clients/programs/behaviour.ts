@@ -326,6 +326,14 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
     assert.equal(await room.work(() => 1, { capabilities: "gpu" as never, idleSeconds: 0 }), 1);
   });
 
+  test("a lost value parks the task that needs it", 2, async (room) => {
+    const value_ref = { sha256: "0".repeat(64), size: 600_000 };
+    await room.post({ type: "record.put", key: "lost", version: 0, value_ref });
+    await assert.rejects(room.get("lost"), roomlog.ValueLost);
+    void room.work(() => room.get("lost"));
+    assert.equal((await reaches(await room.announce(), "parked")).attempts, 1);
+  });
+
   test("what the credential does not allow is Forbidden", 2, async (room) => {
     await assert.rejects(room.post({ type: "lease.revoke", resources: ["db"] }), roomlog.Forbidden);
   });
