@@ -41,7 +41,6 @@ if TYPE_CHECKING:
     from roomlog.agents.room import Room
 
 Reconcile = Callable[[str], Any]
-_is_async = values.once_a_function(threads.is_async)
 
 
 class Task(LeaseHandle, Generic[Payload]):
@@ -71,7 +70,7 @@ class Task(LeaseHandle, Generic[Payload]):
         self._strict, self._granted_at = strict, session.state.position
         self._suspension = Suspension(self)
         self._waits = Waits(self)
-        self._given: object = None  # to the handler, if not this object
+        self._given: object = None  # what the handler was given, if not this object
         self._usage: dict[str, dict[str, int]] = {}  # by step, until it is logged
         self._emitted = 0
         self._values = TaskValues(session)
@@ -389,7 +388,7 @@ class Task(LeaseHandle, Generic[Payload]):
             raise Park(f"step {name} ran, but its result cannot be logged: {error}") from error
 
     async def _run(self, name: str, effect: Callable[[], Any]) -> Any:
-        if _is_async(effect):
+        if threads.is_async(effect):
             result = effect()
         else:
             thread = threads.in_thread(effect)
@@ -463,7 +462,7 @@ class Task(LeaseHandle, Generic[Payload]):
 
 
 class _Inside:
-    """Around a step's effect."""
+    """Marks the code in its block as the effect of `step`."""
 
     def __init__(self, step: str) -> None:
         self._step, self._outer, self._labels = step, STEP.get(), INNER_LABELS.get()
