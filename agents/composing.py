@@ -1,4 +1,4 @@
-"""Messages as the JSON objects that are sent. It is apart from `values`, which a hook is spared."""
+"""Messages as the JSON objects that are sent. Hooks import this, and not the slower `values`."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec

@@ -14,7 +14,8 @@ class Log(ABC):
     """One room's ordered log. It appends, reads and waits, and knows no rule.
 
     Positions count from 1 with no gaps. Every method but `follow` answers or raises
-    `LogUnreachable` within seconds, and a log stays usable after an outage of any length.
+    `LogUnreachable` within seconds, though an append may first wait behind others that are being
+    stored. A log stays usable after an outage of any length.
     """
 
     room: str

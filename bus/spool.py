@@ -21,8 +21,8 @@ class Spool:
     """Bytes that are appended, and read by slices. Past `MEMORY_BYTES` they go to a file.
 
     The file has no name, so it goes with this object or with the process. What it cannot take stays
-    in memory. Nothing in it is ever rewritten, so a forked child can read it. Only its maker adds,
-    and another thread may read meanwhile.
+    in memory. Nothing in it is ever rewritten, so a forked child can read it. Only the process
+    that made it writes to the file, and another thread may read meanwhile.
     """
 
     def __init__(self, file: IO[bytes] | None = None) -> None:
@@ -106,7 +106,10 @@ class _Value:
 
 
 class _ValueFiles:
-    """Tasks are forgotten in about the order in which they finish, so the files go in turn."""
+    """Moves a finished task's large values to a series of files.
+
+    Tasks are forgotten in about the order in which they finish, so the oldest file empties first.
+    """
 
     def __init__(self) -> None:
         self._spool = Spool()
@@ -131,15 +134,15 @@ class _ValueFiles:
         return Span(value, 0, len(encoded))
 
     def _next_file(self) -> None:
-        """It takes over what little is left in old files, which one task could keep for ever."""
+        """Start a file, and move nearly empty ones into it: one task could keep each open."""
         older, self._older = self._older, [self._values]
         self._spool, self._values, self._maker = Spool(), WeakSet(), os.getpid()
-        room = _VALUE_FILE_BYTES // 4
+        may_move = _VALUE_FILE_BYTES // 4
         for values in older:
-            if (size := sum(map(len, values))) > room:
+            if (size := sum(map(len, values))) > may_move:
                 self._older.append(values)
                 continue
-            room -= size
+            may_move -= size
             for value in values:
                 value.put(self._spool, value[:])
                 self._values.add(value)

@@ -95,7 +95,7 @@ def main(argv: list[str] | None = None) -> int:
         parser = _Parser(
             prog=f"roomlog {name}",
             description=f"{summary[0].upper()}{summary[1:]}.",
-            # Each `add_argument` makes one, and without a width it imports shutil and three more.
+            # Each `add_argument` makes a formatter. One with no width imports shutil: a slow start.
             formatter_class=lambda prog: argparse.HelpFormatter(prog, width=1000),
             allow_abbrev=False,
         )

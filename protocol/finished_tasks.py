@@ -21,15 +21,16 @@ from roomlog.protocol.state import OPEN_PAGE, RoomState
 K = TypeVar("K")
 StoredDeadline = tuple[int, int, tuple[int, int | str]]
 
-_MOST_DEFLATED = 2**20  # a longer array is mostly text, and slow to compress
-_COPIED = 8 * PIECE_BYTES  # of a closed page, in one piece
+_MOST_DEFLATED = 2**20  # a longer array is stored plain: compressing it would be slow
+_COPY_BYTES = 8 * PIECE_BYTES  # how much of a closed page is read at a time
 _DAMAGED = "a page of finished tasks is damaged"
 
 
 class Page(msgspec.Struct, frozen=True, gc=False):
     """All that is known of a closed page.
 
-    Its bytes are three arrays: ids, forgetting and tasks. Each is JSON, plain or in zlib's format.
+    Its bytes are three arrays: the tasks' ids, their times to be forgotten, and the tasks. Each is
+    JSON, plain or in zlib's format.
     """
 
     number: int
@@ -43,14 +44,14 @@ class Page(msgspec.Struct, frozen=True, gc=False):
     def pieces(self, data: Span) -> Iterator[bytes]:
         """Its bytes. If they are damaged, it raises after the last."""
         checksum = 0
-        for start in range(0, len(data), _COPIED):
-            yield (piece := data[start : start + _COPIED])
+        for start in range(0, len(data), _COPY_BYTES):
+            yield (piece := data[start : start + _COPY_BYTES])
             checksum = zlib.crc32(piece, checksum)
         if checksum != self.checksum:
             raise BadSnapshot(_DAMAGED)
 
     def ids(self, data: Span) -> Iterator[str]:
-        """They are always short enough for zlib, which checks them."""
+        """Its tasks' ids. This array is always compressed, so zlib detects any damage."""
         return self._array(data, 0, str)
 
     def contents(self, data: Span) -> tuple[Iterator[Task], list[StoredDeadline]]:
@@ -86,7 +87,7 @@ def deflated(pieces: Iterator[bytes]) -> Iterator[bytes]:
 
 
 class Pages:
-    """Owns a state's closed pages, and stands behind its two tables of tasks."""
+    """Owns a state's closed pages. It gives the state two task tables that open them on demand."""
 
     def __init__(
         self, room: RoomState, pages: list[Page], data: Span, on_open: Callable[[Task], None] | None
@@ -114,7 +115,7 @@ class Pages:
         room.pages = self
 
     def open(self, number: int) -> None:
-        """If reading fails, nothing has changed."""
+        """Decode a page into the state. If reading it fails, nothing has changed."""
         page, data = self.closed[number]
         stored, forgetting = page.contents(data)
         tasks = []
@@ -135,7 +136,7 @@ class Pages:
             self._page_of = None
 
     def open_all(self) -> Iterator[None]:
-        """It yields wherever its caller may let other work run."""
+        """Open every page, and sort the tasks by position. It yields to let other work run."""
         while self.closed:
             self.open(next(iter(self.closed)))
             yield
@@ -162,7 +163,10 @@ class Pages:
 
 
 class _Table(MutableMapping[K, Task]):
-    """Not a subclass of dict: some of what reads a dict would pass over the closed pages."""
+    """Tasks by id or by token. A look-up opens the page that holds the task.
+
+    It is no subclass of dict, since C code reads those directly and would miss the closed pages.
+    """
 
     __slots__ = ("_open", "_open_for", "_pages")
 
@@ -186,7 +190,7 @@ class _Table(MutableMapping[K, Task]):
         self._open[key] = task  # a new id was looked up first, and a new token is in no page
 
     def __delitem__(self, key: K) -> None:
-        del self._open[key]  # whoever removes a task has it in hand
+        del self._open[key]  # a task is looked up before it is removed, so its page is open
 
     def __len__(self) -> int:
         pages = self._pages

@@ -1,7 +1,7 @@
 """A JSON object's members, found by the grammar alone (rule X2).
 
 A line that breaks only E1 or E2 is still an entry, whose body is malformed. msgspec refuses some
-such lines, and how deep it can go depends on the stack, so those take a slower road.
+such lines, and how deep it can go depends on the stack, so a slower scanner reads those.
 """
 
 import re
@@ -39,7 +39,7 @@ def joined(fields: dict[str, msgspec.Raw]) -> bytes:
 
 
 def _scan(text: bytes) -> dict[str, msgspec.Raw] | None:
-    import json  # slow to import, and only this road needs it
+    import json  # slow to import, and only this scanner needs it
 
     token, end = re.compile(_TOKEN), 0
     parts: list[tuple[str, int, int]] = []  # a symbol, and where its text starts and ends

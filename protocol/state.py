@@ -42,7 +42,7 @@ FORGET_MEMBER: Final = 9
 TASK_WAKE: Final = 10
 TASK_TURN: Final = 11
 LIMIT_PERIOD: Final = 12
-OPEN_PAGE: Final = -1  # no rule's, and never stored: see `finished_tasks`
+OPEN_PAGE: Final = -1  # opens a page of finished tasks; not in the spec, and never stored
 Deadline = tuple[int, Any]  # a kind, and the request or id that it concerns
 
 

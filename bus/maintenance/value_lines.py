@@ -55,7 +55,7 @@ def _line(ref: Ref, data: bytes) -> bytes:
     return b'%b,"value":%b}' % (opening_of(ref), data)
 
 
-class Spool:
+class ImportedValues:
     """Keeps an import's values in `file`, until its entries are stored."""
 
     def __init__(self, file: BinaryIO) -> None:

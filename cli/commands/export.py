@@ -12,7 +12,7 @@ from roomlog.bus.connect import open_log
 from roomlog.bus.errors import RoomlogError
 from roomlog.bus.history import CompactionBase
 from roomlog.bus.maintenance.exports import CUT_SHORT, export, read_export
-from roomlog.bus.maintenance.value_lines import Spool
+from roomlog.bus.maintenance.value_lines import ImportedValues
 from roomlog.bus.values import refs_in, refs_in_body
 from roomlog.cli.commands.replay import open_export
 from roomlog.cli.common import (
@@ -68,7 +68,7 @@ async def run_import(args: argparse.Namespace) -> int:
     from roomlog.bus.maintenance.admin import import_entries
 
     with open_export(args.file) as (file, name), TemporaryFile() as spare:
-        values = Spool(spare)
+        values = ImportedValues(spare)
         items = read_export(file, name, values.add)
         first, base = next(items, None), None
         if first is None:

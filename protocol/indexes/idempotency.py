@@ -44,7 +44,7 @@ class Keys:
 
     def __init__(self) -> None:
         self.uses: dict[tuple[str, str], KeyUse] = {}
-        self.weights: dict[str, int] = {}  # by sender, with keys whose memory has yet to go
+        self.weights: dict[str, int] = {}  # by sender; ended keys count until they are dropped
         self._by_second: dict[int, list[KeyUse]] = {}
         self._seconds: list[int] = []
 
@@ -70,7 +70,7 @@ class Keys:
         self._drop_old(clock)
 
     def weight_of(self, sender: str, clock: int) -> int:
-        """Of the keys that still count. It is slower than `weights`, and never more."""
+        """The exact weight of a sender's live keys. `weights` is a quicker upper bound."""
         self._drop_old(clock)
         ending = self._by_second.get(clock // SECOND, ())
         ended = sum(use.weight for use in ending if use.sender == sender and use.until <= clock)

@@ -27,7 +27,7 @@ _SHARES: dict[type[wire.Message], int] = {
 KEY_WEIGHT = 256
 LEAST_KEY_ALLOWANCE = 2**26
 SHORT_ERROR = 256
-_SHOW_A_TASK = (wire.TaskClaim, wire.TaskAck)
+_CLAIM_OR_ACK = (wire.TaskClaim, wire.TaskAck)  # their verdicts carry a payload and steps
 _KEEP_OR_FINISH = (
     wire.LeaseRenew,
     wire.LeaseRelease,
@@ -45,7 +45,7 @@ def refuse(room: RoomState, sender: str, message: wire.Message) -> Verdict | Non
         return room.refuse_full("bytes of live state", room.max_bytes)
     if room.keys.weights.get(sender, 0) < LEAST_KEY_ALLOWANCE or message.idempotency_key is None:
         return None
-    share = NEW_WORK if type(message) in _SHOW_A_TASK else WORK_IN_HAND
+    share = NEW_WORK if type(message) in _CLAIM_OR_ACK else WORK_IN_HAND
     if _keeps_or_finishes(message) or not keys_full(room, sender, share):
         return None
     most = share * key_allowance(room)
@@ -89,7 +89,7 @@ def key_weight(room: RoomState, kind: type[wire.Message], verdict: Verdict) -> i
     weight = KEY_WEIGHT * (1 + len(items))
     if verdict.resources:
         weight += sum(map(len, verdict.resources)) + len(verdict.note or "")
-    return weight + room.tasks[verdict.task_id or ""].size if kind in _SHOW_A_TASK else weight
+    return weight + room.tasks[verdict.task_id or ""].size if kind in _CLAIM_OR_ACK else weight
 
 
 def charge_error(room: RoomState, task: Task, text: str | None) -> str | None:
