@@ -50,6 +50,7 @@ _LEFT_OUT = {"upgraded_at": None, "max_bytes": DEFAULT_MAX_BYTES, "version_floor
 PAGE_POSITIONS = 1024
 PAGE_LEAST = 16  # fewer finished tasks in a page's positions stay in the body
 _HEADER_BYTES = 8192
+_CHECKED_BYTES = 2**16  # larger slices each get fresh memory, which costs more than the checksum
 _TASKS = b',"tasks":['  # only settings and members come first, and neither can contain this
 _by_position = attrgetter("position")
 
@@ -279,8 +280,8 @@ def _batches(items: list[msgspec.Raw], kind: Any) -> Iterator[list[Any]]:
 
 def _checksum(data: Sliceable) -> Generator[None, None, int]:
     checksum = 0
-    for start in range(0, len(data), READ_BYTES):
-        checksum = crc32(data[start : start + READ_BYTES], checksum)
+    for start in range(0, len(data), _CHECKED_BYTES):
+        checksum = crc32(data[start : start + _CHECKED_BYTES], checksum)
         yield
     return checksum
 

@@ -20,6 +20,7 @@ from roomlog.protocol.packing import Sliceable
 
 ROWS_PER_INSERT = 128
 _CHUNK_BYTES = 1024 * 1024
+_PIECE_BYTES = 64 * 1024
 _TRIM_ROWS = 5000
 # How long a long job stands back between its transactions, so that waiting appends get a turn.
 _COURTESY_SECONDS = 0.002
@@ -311,16 +312,17 @@ class SqliteStore:
 
         def gather() -> Sliceable | None:
             chunks = self.file.query(
-                "SELECT snapshot, number FROM rooms, snapshots, snapshot_chunks"
+                "SELECT snapshot_chunks.rowid FROM rooms, snapshots, snapshot_chunks"
                 " WHERE name = ? AND slot = ? AND room = rooms.id AND complete"
                 " AND snapshot = snapshots.id ORDER BY number",
                 self.room,
                 slot,
             )
             whole = Spool()
-            for chunk in chunks:
-                select = "SELECT data FROM snapshot_chunks WHERE snapshot = ? AND number = ?"
-                whole.write(self.file.query(select, *chunk)[0][0])
+            for (row,) in chunks:  # a SELECT would make two copies of each, in fresh memory
+                with self.file.db.blobopen("snapshot_chunks", "data", row, readonly=True) as chunk:
+                    while piece := chunk.read(_PIECE_BYTES):
+                        whole.write(piece)
             return whole.finish() if chunks else None
 
         return self.file.read(gather)

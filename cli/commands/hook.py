@@ -9,6 +9,7 @@ import gc
 import os
 import signal
 import sys
+from typing import NoReturn
 
 from roomlog.cli.common import DONE, REFUSED, add_log_option, complain
 
@@ -45,7 +46,7 @@ def configure_hook(parser: argparse.ArgumentParser) -> None:
 
 def run_hook(args: argparse.Namespace) -> int:
     if args.event in ("pre-edit", "pre-shell"):
-        return _pre_edit(args)
+        _pre_edit(args)
     if args.event == "pre-commit":
         from roomlog.coding.hooks.commits import pre_commit
 
@@ -82,7 +83,7 @@ def run_hook(args: argparse.Namespace) -> int:
     return DONE
 
 
-def _pre_edit(args: argparse.Namespace) -> int:
+def _pre_edit(args: argparse.Namespace) -> NoReturn:
     gc.disable()  # a large room's state is many objects, and none of them is garbage
     for number in (signal.SIGALRM, signal.SIGTERM):
         signal.signal(number, _give_up)
@@ -99,9 +100,7 @@ def _pre_edit(args: argparse.Namespace) -> int:
         reasons = [_unchecked(str(error) or type(error).__name__)]
     if reasons:
         _block(reasons, also_on_stdout)
-    signal.alarm(0)
-    gc.freeze()  # spares the collection at exit
-    return DONE
+    os._exit(DONE)  # every file is closed, and the editor need not wait while modules are freed
 
 
 def _unchecked(cause: str) -> str:

@@ -109,6 +109,8 @@ class _BlockingLog(Log):
 
         self.room = room
         self._store = SqliteStore(path, room, create=create)
+        # A hook reads no page twice, and new memory costs more than the read.
+        self._store.file.query("PRAGMA cache_size = 32")
 
     async def append(self, sender: str, body: bytes) -> int:
         return self._store.append(sender, body)
