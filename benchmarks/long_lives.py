@@ -88,7 +88,7 @@ async def build(url: str, room: str, entries: int) -> None:
                 assert verdict.ok, verdict
                 if not entry.position % SNAPSHOT_EVERY and writer.is_due(state, entry):
                     await writer.save(state, entry)
-                    await writer.finish()
+                    await writer.finish(state, None)
 
 
 class Tally(Listener):

@@ -104,6 +104,7 @@ class Reader:
             self._loop.create_task(self._run(self._follow), name="roomlog-reader"),
             self._loop.create_task(self._run(self.digests.watch), name="roomlog-doubts"),
             self._loop.create_task(self._run(self.digests.sample), name="roomlog-samples"),
+            self._loop.create_task(self._run(self._save_when_quiet), name="roomlog-snapshots"),
         ]
         try:
             await self.catch_up()
@@ -193,6 +194,12 @@ class Reader:
                 listeners = self.listeners
         self._advanced()
 
+    async def _save_when_quiet(self) -> None:
+        while True:
+            await self._snapshots.quiet(lambda: self.state.position)
+            async with self.paused:
+                await self._snapshots.save_owed(self.state, self.last)
+
     def _advanced(self) -> None:
         self._saw(self.state.clock)
         for listener in self.listeners:
@@ -235,9 +242,10 @@ class Reader:
             listener.on_failure(error)
 
     async def close(self) -> None:
+        sound = self.error is None
         self.fail(LogUnreachable(f"room {self.log.room!r} has been left"))
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._snapshots.finish()
+        await self._snapshots.finish(self.state, self.last if sound else None)
 
     async def __aenter__(self) -> Self:
         await self.start()

@@ -10,11 +10,14 @@ from roomlog.bus.errors import RoomlogError
 from roomlog.bus.log import Log
 from roomlog.protocol.entry import Entry
 from roomlog.protocol.packing import Sliceable
+from roomlog.protocol.snapshot import BadSnapshot
 from roomlog.protocol.state import RoomState
 
 SNAPSHOT_EVERY = 1024
 _BYTES_AN_ENTRY = 1024
 _FINISH_SECONDS = 5.0
+_QUIET_SECONDS = 10.0
+_OWED_AN_INTERVAL = 32
 
 logger = logging.getLogger("roomlog")
 
@@ -38,6 +41,9 @@ class SnapshotWriter:
     """Owns a reader's background save of a snapshot.
 
     `confirm` gets a snapshot's position, and raises if the entries up to there are in doubt.
+
+    Between two snapshots that are due, several are owed: each by the sender of one entry, until
+    the next takes its place. An owed one is written only in a quiet room, or on leaving.
     """
 
     def __init__(
@@ -53,6 +59,8 @@ class SnapshotWriter:
         self._confirm = confirm
         self._live = False
         self._size = 0
+        self._kept = type(log).save_snapshot is not Log.save_snapshot  # not through a gateway
+        self._owed = asyncio.Event()
         self._saving: asyncio.Task[None] | None = None
 
     async def caught_up(self, state: RoomState, last: Entry | None, restored: int) -> None:
@@ -66,13 +74,32 @@ class SnapshotWriter:
 
     def is_due(self, state: RoomState, entry: Entry) -> bool:
         mine = self._live and self._agent in (None, entry.sender)
-        return mine and not entry.position % interval(state, self.every, self._size)
+        entries = interval(state, self.every, self._size)
+        if not entry.position % max(self.every, entries // _OWED_AN_INTERVAL):
+            if mine and self._kept:
+                self._owed.set()
+            else:
+                self._owed.clear()
+        return mine and not entry.position % entries
+
+    async def quiet(self, position: Callable[[], int]) -> None:
+        """Returns when a snapshot is owed, and few entries have come for a while."""
+        while await self._owed.wait():
+            before = position()
+            await asyncio.sleep(_QUIET_SECONDS)
+            if self._owed.is_set() and position() - before < self.every / 4:
+                return
+
+    async def save_owed(self, state: RoomState, last: Entry | None) -> None:
+        if self._owed.is_set() and last is not None:
+            await self.save(state, last)
 
     async def save(self, state: RoomState, last: Entry) -> None:
         """Returns once `state` may change again. Storing goes on in the background."""
         if self._saving is None or self._saving.done():
             data = await pacing.dump(state, last)
             self._size = len(data)
+            self._owed.clear()
             self._saving = asyncio.create_task(self._store(last, data))
 
     async def _store(self, last: Entry, data: Sliceable) -> None:
@@ -86,8 +113,14 @@ class SnapshotWriter:
         except RoomlogError as error:  # only a cache: the next one may do better
             logger.info("no snapshot of room %s at %s: %s", self._log.room, last.id, error)
 
-    async def finish(self) -> None:
-        if self._saving is not None:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_FINISH_SECONDS):
-                    await self._saving
+    async def finish(self, state: RoomState, last: Entry | None) -> None:
+        """Store the one that is on its way, and then any that is owed, unless `last` is None."""
+        with suppress(OSError, BadSnapshot):  # a time-out, or a damaged temporary file
+            async with asyncio.timeout(_FINISH_SECONDS):
+                await self._stored()
+                await self.save_owed(state, last)
+                await self._stored()
+
+    async def _stored(self) -> None:
+        if self._saving is not None and not self._saving.cancelled():
+            await self._saving

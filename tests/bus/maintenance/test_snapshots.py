@@ -13,6 +13,7 @@ from roomlog.protocol import snapshot
 from roomlog.simulator.hostile import hostile_log
 from support.logs import read_all
 from support.storage import Recorder, fold, plain, post, post_ticks, snapshot_of
+from support.world import virtual
 
 
 async def joined(log):
@@ -71,6 +72,52 @@ async def test_a_large_state_is_written_less_often(records, size):
         while reader.state.position < 1536:
             await reader.reach(await post_ticks(log, 1))
     assert log.saved[1:] == ([1152, 1280, 1408, 1536] if records > 1 else [1280, 1536])
+
+
+async def large_room(world):
+    """Readers a and b, at entry 4,096, where a snapshot is due every 1,024 and owed every 32."""
+    log = Counting()
+    await post_ticks(log, 4096 - 300)
+    for key in range(300):
+        await post(log, "record.put", key=str(key), version=0, value=key)
+    readers = [Reader(log, agent=name, snapshot_every=16) for name in "ab"]
+    for reader in readers:
+        await world.stack.enter_async_context(reader)
+        await asyncio.sleep(1)
+    assert log.saved == [4096]
+    log.saved.clear()
+    return log, *readers
+
+
+@virtual
+async def test_one_agent_writes_an_early_one_once_the_room_is_quiet(world):
+    log, a, _ = await large_room(world)
+    for sender in "ab" * 50:  # five entries a second are a busy room at this scale
+        last = await post_ticks(log, 5, sender)
+        await asyncio.sleep(1)
+    assert log.saved == []
+    await asyncio.sleep(20)
+    assert log.saved == [last]
+    assert await joined(log) == ([], snapshot.dump(a.state, a.last))
+    for _ in range(43):  # to just short of the second that is owed after it
+        await post_ticks(log, 1)
+        await asyncio.sleep(30)
+    assert log.saved == [last, 4608]
+
+
+@pytest.mark.parametrize(("failed", "saved"), [(False, [4166]), (True, [])])
+@virtual
+async def test_the_agent_that_owes_one_writes_it_as_it_leaves(world, failed, saved):
+    log, a, b = await large_room(world)
+    for sender in "ab":
+        await post_ticks(log, 35, sender)
+    await asyncio.sleep(1)
+    await a.close()
+    assert log.saved == []
+    if failed:
+        b.fail(LogBroken("its state is in doubt"))
+    await b.close()
+    assert log.saved == saved
 
 
 DAMAGE = {
