@@ -24,7 +24,8 @@ RESEND_SECONDS = 1.0
 _RETRY_CHECK_SECONDS = 0.5
 _OUTAGE_SECONDS = 1.0  # longer than this is more than one lost message
 _MOST_TRANSIT_SECONDS = 0.5  # entries that are always older than this have also waited to be read
-WINDOW_MESSAGES = 256  # sent and not yet read back; the rest wait their turn
+# The window is what has been sent and not yet read back; the rest wait their turn.
+SMALLEST_WINDOW, LARGEST_WINDOW = 32, 256  # in messages
 WINDOW_BYTES = 2 * 1024 * 1024
 # A burst must not cost a lease, and these mean the same in any order.
 _NEVER_HELD_BACK = (
@@ -95,6 +96,7 @@ class Outbox(Listener):
         self._pending: dict[str | bytes, Request] = {}
         self._held_back: OrderedDict[Request, None] = OrderedDict()
         self._window_messages = self._window_bytes = 0
+        self._window_limit = SMALLEST_WINDOW
         self._read_back_at = -inf  # when a message in the window last got its verdict
         self._read_back_sent = -inf  # and when that one was sent
         self._checked_position = 0
@@ -249,7 +251,7 @@ class Outbox(Listener):
         return True
 
     def _has_space(self) -> bool:
-        return self._window_messages < WINDOW_MESSAGES and self._window_bytes < WINDOW_BYTES
+        return self._window_messages < self._window_limit and self._window_bytes < WINDOW_BYTES
 
     def _take_space(self, request: Request) -> None:
         request.window_bytes = len(request.body)
@@ -263,6 +265,13 @@ class Outbox(Listener):
             self._window_messages -= 1
             self._window_bytes -= request.window_bytes
             request.window_bytes = 0
+
+    def _resize_window(self, took: float) -> None:
+        """NATS delivers nothing while it syncs a burst, so on a slow disk a big one looks lost."""
+        if took > RESEND_SECONDS / 3:
+            self._window_limit = max(SMALLEST_WINDOW, self._window_limit - 1)
+        elif self._held_back:
+            self._window_limit = min(LARGEST_WINDOW, self._window_limit + 1)
 
     def _send_held_back(self) -> None:
         while self._held_back and self._has_space():
@@ -411,6 +420,7 @@ class Outbox(Listener):
         self._unreachable = False
         if request.window_bytes:
             self._read_back_at, self._read_back_sent = self._loop.time(), request.first_sent
+            self._resize_window(self._read_back_at - request.first_sent)
             self._free_space(request)
         if self._outage_since is not None:
             if self._loop.time() - self._outage_since > _OUTAGE_SECONDS:

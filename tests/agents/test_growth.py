@@ -8,7 +8,7 @@ from random import Random
 
 import pytest
 
-from roomlog.agents._session.outbox import WINDOW_MESSAGES
+from roomlog.agents._session.outbox import SMALLEST_WINDOW
 from roomlog.agents.joining import join_log
 from roomlog.bus import LogUnreachable, MemoryLog, OutcomeUnknown, pacing
 from roomlog.bus.reader import Reader
@@ -43,6 +43,42 @@ def test_a_burst_is_sent_once_and_in_order_and_costs_no_lease():
         assert [body["payload"] for body in bodies if "payload" in body] == [*range(count)]
         events = [event["type"] for each in fold(entries)[1] for event in each.get("events", ())]
         assert "lease.lapsed" not in events
+
+    run(main(), seed=0)
+
+
+class StoresInBatches(MemoryLog):
+    """As nats-server does: it syncs each entry that has queued up, and only then delivers any."""
+
+    def __init__(self, clock, sync_seconds):
+        super().__init__("main", clock)
+        self.sync_seconds, self.queue, self.largest = sync_seconds, asyncio.Queue(), 0
+
+    async def send(self, sender, body):
+        self.queue.put_nowait((sender, body))
+
+    async def serve(self):
+        while True:
+            batch = [await self.queue.get()]
+            await asyncio.sleep(0.001)
+            batch += [self.queue.get_nowait() for _ in range(self.queue.qsize())]
+            self.largest = max(self.largest, len(batch))
+            await asyncio.sleep(self.sync_seconds * len(batch))
+            for sender, body in batch:
+                await self.append(sender, body)
+
+
+@pytest.mark.parametrize(("sync_seconds", "largest"), [(0.0001, 256), (0.005, 128), (0.02, 32)])
+def test_a_burst_fits_the_speed_of_the_disk_and_is_sent_once(sync_seconds, largest):
+    async def main():
+        clock = VirtualLoop.running().wall_clock
+        log = StoresInBatches(clock, sync_seconds)
+        server = asyncio.create_task(log.serve())
+        async with join_log(log, "a", wall_clock=clock) as room:
+            await asyncio.gather(*(room.announce(n) for n in range(1000)))
+        server.cancel()
+        assert sum(b"task.announce" in e.body for e in log.store.rooms["main"].entries) == 1000
+        assert log.largest == pytest.approx(largest, abs=1)  # a heartbeat may join them
 
     run(main(), seed=0)
 
@@ -134,11 +170,11 @@ async def test_a_lone_worker_that_was_cut_off_claims_as_soon_as_it_has_caught_up
 async def test_in_an_outage_what_was_held_back_is_known_not_to_have_been_sent(world):
     room = await world.join("a", timeout_seconds=5)
     world.server.down += 1
-    burst = (room.announce(n) for n in range(WINDOW_MESSAGES + 10))
+    burst = (room.announce(n) for n in range(SMALLEST_WINDOW + 10))
     errors = await asyncio.gather(*burst, return_exceptions=True)
     world.server.down -= 1
     assert all(isinstance(error, LogUnreachable) for error in errors)
-    assert not any(isinstance(error, OutcomeUnknown) for error in errors[WINDOW_MESSAGES:])
+    assert not any(isinstance(error, OutcomeUnknown) for error in errors[SMALLEST_WINDOW:])
     await room.announce("the window is free again")
 
 
