@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.nats import NatsCluster, NatsServer
+from support.nats import NatsCluster, NatsServer, UnsyncedNatsServer
 from support.postgres import PostgresServer
 from support.released import install
 
@@ -36,7 +36,7 @@ def pytest_itemcollected(item):
 @pytest.fixture(scope="session")
 def nats_url(tmp_path_factory):
     """A server that the session's tests share: use `room_name`, and do not disturb it."""
-    with NatsServer(tmp_path_factory.mktemp("nats")) as server:
+    with UnsyncedNatsServer(tmp_path_factory.mktemp("nats")) as server:
         yield server.url
         assert server.running, f"it ended with {server.process.returncode}: see {server.output}"
 

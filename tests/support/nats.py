@@ -8,7 +8,13 @@ import nkeys
 
 from roomlog.bus.devtools.local_nats import NatsCluster, NatsServer
 
-__all__ = ["Key", "NatsCluster", "NatsServer"]
+__all__ = ["Key", "NatsCluster", "NatsServer", "UnsyncedNatsServer"]
+
+
+class UnsyncedNatsServer(NatsServer):
+    """With nats-server's own default, under which a burst does not wait for the disk."""
+
+    syncs_every_write = False
 
 
 class Key:
