@@ -66,7 +66,7 @@ class Reader:
         self.error: Exception | None = None
         self._loop = asyncio.get_running_loop()
         self._wall_clock = wall_clock
-        self._lazy = agent is not None  # the others are there to look at the whole room
+        self._lazy = agent is not None  # a reader with no agent shows the room, so needs it all
         self.digests = Digests(log, agent, self.fail)
         self._snapshots = SnapshotWriter(log, agent, snapshot_every, self.digests.confirm)
         self._offset = -(2**62)  # the room clock less this loop's clock

@@ -64,12 +64,12 @@ class SnapshotWriter:
         self._saving: asyncio.Task[None] | None = None
 
     async def caught_up(self, state: RoomState, last: Entry | None, restored: int) -> None:
-        """A joiner that had far to replay spares the next one."""
+        """A joiner that replayed many entries writes a snapshot, so that the next need not."""
         self._live = True
-        far = interval(state, self.every)
-        if state.pages is not None:  # the replay is nearly all that such a joiner pays for
-            far = max(self.every, far // 8)
-        if last is not None and state.position - restored > far:
+        many = interval(state, self.every)
+        if state.pages is not None:  # closed pages load fast, so replaying is most of a join's cost
+            many = max(self.every, many // 8)
+        if last is not None and state.position - restored > many:
             await self.save(state, last)
 
     def is_due(self, state: RoomState, entry: Entry) -> bool:

@@ -64,7 +64,7 @@ class Header(msgspec.Struct, omit_defaults=True):
     position: int
     fingerprint: str
     checksum: int
-    pages: int = 0  # their length
+    pages: int = 0  # their length in bytes
 
 
 class _Body(msgspec.Struct, omit_defaults=True):
@@ -129,7 +129,7 @@ class Writer:
         return msgspec.json.encode(self._header) + b"\n"
 
     def _write_pages(self) -> Iterator[bytes]:
-        """What it leaves in `_tasks` and `_forgetting` goes into the body."""
+        """Write finished tasks as pages. The rest stay in `_tasks` and `_forgetting`."""
         finished: dict[int, list[Task]] = defaultdict(list)
         tasks, self._tasks = self._tasks, []
         for count, task in enumerate(tasks, 1):
@@ -236,7 +236,7 @@ def dump(room: RoomState, last: Entry, *, paged: bool = True) -> bytes:
 
 
 def write_to(file: IO[bytes], room: RoomState, last: Entry) -> None:
-    """`dump`, without holding it in memory. Spaces follow the header."""
+    """`dump`, without holding it in memory. The header is written last, padded with spaces."""
     writer, start = Writer(room, last), file.tell()
     width = len(writer.header()) + 40  # for the checksum and the pages' length
     file.seek(start + width + 1)

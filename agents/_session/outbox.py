@@ -23,7 +23,7 @@ LIFE_SECONDS = 15  # how long a copy that is held up on the way can still take e
 RESEND_SECONDS = 1.0
 _RETRY_CHECK_SECONDS = 0.5
 _OUTAGE_SECONDS = 1.0  # longer than this is more than one lost message
-_MOST_TRANSIT_SECONDS = 0.5  # entries that are always older than this have also waited to be read
+_MOST_TRANSIT_SECONDS = 0.5  # from the log to here; any more of an entry's age counts as lag
 # The window is what has been sent and not yet read back; the rest wait their turn.
 SMALLEST_WINDOW, LARGEST_WINDOW = 32, 256  # in messages
 WINDOW_BYTES = 2 * 1024 * 1024
@@ -430,7 +430,8 @@ class Outbox(Listener):
             request.copies -= 1
             if isinstance(request.match, str):  # only our own key proves that we sent it
                 self._reader.calibrate(request.dated_at)
-                self._least_age = min(self._least_age, _MOST_TRANSIT_SECONDS)  # no error is left
+                # The clock is now calibrated, so the least age is transit alone.
+                self._least_age = min(self._least_age, _MOST_TRANSIT_SECONDS)
         elif not verdict.ok:
             return  # a copy with an older date
         if verdict.code == "expired" and request.dated:
