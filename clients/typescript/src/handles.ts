@@ -62,7 +62,13 @@ export class TaskHandle<Result = unknown> extends Handle<TaskStatus> {
 
   /** Waits for the result. Throws `TaskFailed` if the task dies, expires or is cancelled. */
   async result({ signal }: Abortable = {}): Promise<Result> {
-    const { state, result, error } = await this.until(FINISHED, signal);
+    let status = await this.until([...FINISHED, "parked"], signal);
+    if (!FINISHED.includes(status.state)) {
+      const [id, why] = [this.id, status.error].map((text) => JSON.stringify(text));
+      console.warn(`roomlog: task ${id} waits for a person: ${why}`);
+      status = await this.until(FINISHED, signal);
+    }
+    const { state, result, error } = status;
     if (state !== "completed") throw new TaskFailed(this.id, state, error);
     return result as Result;
   }

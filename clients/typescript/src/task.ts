@@ -42,6 +42,13 @@ type Found<Result> = Result | null | undefined | false;
 // biome-ignore lint/suspicious/noConfusingVoidType: an effect may return nothing
 type Logged<Result> = Result extends undefined | void ? null : Result;
 
+/** The `[]` makes the compiler read a list that is written out as a tuple. */
+type Handles = Iterable<TaskHandle> | [];
+type ResultOf<Handle> = Handle extends TaskHandle<infer Result> ? Result : never;
+type Results<Tasks, Failure = never> = Tasks extends readonly unknown[]
+  ? { -readonly [Index in keyof Tasks]: ResultOf<Tasks[Index]> | Failure }
+  : (ResultOf<Tasks extends Iterable<infer Handle> ? Handle : never> | Failure)[];
+
 /**
  * One attempt at a task. A task that waits gives up its worker, and later runs from the top: its
  * steps, spawns and waits then replay.
@@ -140,15 +147,15 @@ export class Task<Payload = unknown> implements LeaseHandle {
   }
 
   /** Waits until all of `tasks` have finished. Then the first that failed throws `TaskFailed`. */
-  gather<Result>(
-    tasks: Iterable<TaskHandle<Result>>,
+  gather<Tasks extends Handles>(
+    tasks: Tasks,
     options?: Abortable & { returnExceptions?: false },
-  ): Promise<Result[]>;
+  ): Promise<Results<Tasks>>;
   /** With `returnExceptions`, each `TaskFailed` takes its task's place in the list. */
-  gather<Result>(
-    tasks: Iterable<TaskHandle<Result>>,
+  gather<Tasks extends Handles>(
+    tasks: Tasks,
     options: Abortable & { returnExceptions: boolean },
-  ): Promise<(Result | TaskFailed)[]>;
+  ): Promise<Results<Tasks, TaskFailed>>;
   gather(tasks: Iterable<TaskHandle>, options: Abortable & { returnExceptions?: boolean } = {}) {
     const listed = [...tasks];
     if (!listed.every((task) => task instanceof TaskHandle)) {

@@ -153,6 +153,16 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
     await Promise.all(failing);
   });
 
+  test("a wait for a parked task says why, and goes on", 1, async (room, other) => {
+    const task = await room.announce(null, { taskId: "set-aside" });
+    const result = task.result();
+    await room.work(() => Promise.reject(new roomlog.Park("ask Ana")), { maxTasks: 1 });
+    while (!warnings(/"set-aside" waits for a person: "ask Ana"/).length) await setTimeout(20);
+    await other.post({ type: "task.retry", task_id: task.id });
+    await room.work(() => "done", { maxTasks: 1 });
+    assert.equal(await result, "done");
+  });
+
   test("an attempt past its time limit is aborted, and fails", 1, async (room) => {
     void room.work((task) => once(task.signal, "abort"), { timeLimitSeconds: 0.1 });
     await assert.rejects((await room.announce(null, { maxAttempts: 1 })).result(), /time limit/);

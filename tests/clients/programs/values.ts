@@ -1,6 +1,6 @@
 // It is only type-checked: what the log can hold compiles, and each expected error must be one.
 
-import type { Handler, Json, Leader, Room, Task } from "roomlog";
+import type { Handler, Json, Leader, Room, Task, TaskFailed, TaskHandle } from "roomlog";
 
 interface Order {
   readonly id: string & { brand: "order" };
@@ -53,6 +53,14 @@ export async function accepted(room: Room, task: Task<Order>) {
 /** A generic function passes the check on to its callers. */
 export function once<T extends Json<T>>(task: Task, effect: () => Promise<T>) {
   return task.step("once", effect, { once: true });
+}
+
+export async function gathered<R>(task: Task, order: TaskHandle<Order>, other: TaskHandle<R>) {
+  is<[Order, R]>()(await task.gather([order, other]));
+  is<R[]>()(await task.gather(a<readonly TaskHandle<R>[]>()));
+  is<Order[]>()(await task.gather(new Map([["first", order]]).values()));
+  is<(Order | number)[]>()(await task.gather(a<(TaskHandle<Order> | TaskHandle<number>)[]>()));
+  is<[Order | TaskFailed]>()(await task.gather([order], { returnExceptions: true }));
 }
 
 export function serve<Payload, Result>(room: Room, handler: Handler<Payload, Result>) {
