@@ -347,6 +347,7 @@ def load_into(room: RoomState, snapshot: Sliceable, last: Entry, *, lazy: bool) 
     room.decisions = {decision.id: decision for decision in body.decisions}
     room.barriers = {barrier.phase: barrier for barrier in body.barriers}
     room.hops.update(zip(body.hop_positions, body.hop_counts, strict=True))
+    room.hops_order.extend(room.hops)
     room.hops_forgotten = body.hops_forgotten
     for lease in body.leases:
         lease_table.enter(room, lease)

@@ -1,6 +1,6 @@
 """A room's state: a pure function of its log. Only the rules change it."""
 
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, Final
 
@@ -82,7 +82,8 @@ class RoomState:
             PriorityQueue()
         )  # apart, since nobody waits for these
         self.keys = Keys()
-        self.hops: OrderedDict[int, int] = OrderedDict()
+        self.hops: dict[int, int] = {}
+        self.hops_order: deque[int] = deque()  # an OrderedDict is three times as slow to load
         self.hops_forgotten = 0
 
         # Indexes, which a snapshot leaves out.

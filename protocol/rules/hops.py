@@ -22,5 +22,7 @@ def left_for(room: RoomState, message: Message) -> int:
 
 def note(room: RoomState, hops: int) -> None:
     room.hops[room.position] = hops
+    room.hops_order.append(room.position)
     if len(room.hops) > WINDOW:
-        room.hops_forgotten = room.hops.popitem(last=False)[0]
+        room.hops_forgotten = room.hops_order.popleft()
+        del room.hops[room.hops_forgotten]
