@@ -59,12 +59,13 @@ class SnapshotWriter:
         self._confirm = confirm
         self._live = False
         self._size = 0
-        self._kept = type(log).save_snapshot is not Log.save_snapshot  # not through a gateway
         self._owed = asyncio.Event()
         self._saving: asyncio.Task[None] | None = None
 
     async def caught_up(self, state: RoomState, last: Entry | None, restored: int) -> None:
         """A joiner that replayed many entries writes a snapshot, so that the next need not."""
+        if type(self._log).save_snapshot is Log.save_snapshot:
+            return  # this log keeps none, as through a gateway
         self._live = True
         many = interval(state, self.every)
         if state.pages is not None:  # closed pages load fast, so replaying is most of a join's cost
@@ -76,7 +77,7 @@ class SnapshotWriter:
         mine = self._live and self._agent in (None, entry.sender)
         entries = interval(state, self.every, self._size)
         if not entry.position % max(self.every, entries // _OWED_AN_INTERVAL):
-            if mine and self._kept:
+            if mine:
                 self._owed.set()
             else:
                 self._owed.clear()

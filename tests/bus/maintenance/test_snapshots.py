@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from roomlog.bus import LogBroken, LogUnreachable, MemoryLog
+from roomlog.bus import Log, LogBroken, LogUnreachable, MemoryLog
 from roomlog.bus.history import history
 from roomlog.bus.maintenance import admin
 from roomlog.bus.reader import Reader
@@ -182,3 +182,16 @@ async def test_history_stops_at_a_later_protocol(log):
     await post(log, "room.open", protocol=3)
     with pytest.raises(LogBroken, match="protocol 3"):
         await anext(history(log))
+
+
+async def test_none_is_built_for_a_log_that_keeps_none(monkeypatch):
+    class KeepsNone(MemoryLog):
+        save_snapshot = Log.save_snapshot
+
+    built = []
+    monkeypatch.setattr(snapshot, "Writer", lambda *args: built.append(args))
+    log = KeepsNone("main")
+    await post_ticks(log, 100)
+    async with Reader(log, snapshot_every=16) as reader:
+        await reader.reach(await post_ticks(log, 100))
+    assert built == []
