@@ -51,7 +51,7 @@ def steady_work(remember_seconds: int) -> Iterator[Entry]:
         fields |= {"idempotency_key": f"k{position}", "expires_at": format_time(ts + 30 * SECOND)}
         return Entry(position, sender, ts, json.dumps({"type": kind, **fields}).encode())
 
-    yield say("boss", "room.open", protocol=1, room_id="long", remember_seconds=remember_seconds)
+    yield say("boss", "room.open", protocol=2, room_id="long", remember_seconds=remember_seconds)
     for n in count():
         worker, task = f"worker-{n // 25}", f"task-{n}"
         yield say("boss", "task.announce", task_id=task, ack="auto", payload={"url": f"/{n}"})
