@@ -22,6 +22,7 @@ class Log(ABC):
     replicated = False  # whether `follow` may be served by a replica
     may_diverge = False  # whether its replicas are known to part when a leader is lost
     leader: str | None = None  # the replica that last answered as the primary
+    _takes_snapshots = True  # if not, its readers build none
 
     @abstractmethod
     async def append(self, sender: str, body: bytes) -> int:

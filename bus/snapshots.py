@@ -64,8 +64,8 @@ class SnapshotWriter:
 
     async def caught_up(self, state: RoomState, last: Entry | None, restored: int) -> None:
         """A joiner that replayed many entries writes a snapshot, so that the next need not."""
-        if type(self._log).save_snapshot is Log.save_snapshot:
-            return  # this log keeps none, as through a gateway
+        if not self._log._takes_snapshots:
+            return
         self._live = True
         many = interval(state, self.every)
         if state.pages is not None:  # closed pages load fast, so replaying is most of a join's cost

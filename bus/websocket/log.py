@@ -34,6 +34,8 @@ class WebSocketLog(Log):
     nothing else. Snapshots only come from the gateway: it takes none from a client.
     """
 
+    _takes_snapshots = False
+
     def __init__(self, options: GatewayOptions, room: str) -> None:
         self.room = room
         self._options = options

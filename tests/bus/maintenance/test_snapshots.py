@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from roomlog.bus import Log, LogBroken, LogUnreachable, MemoryLog
+from roomlog.bus import LogBroken, LogUnreachable, MemoryLog
 from roomlog.bus.history import history
 from roomlog.bus.maintenance import admin
 from roomlog.bus.reader import Reader
@@ -186,7 +186,7 @@ async def test_history_stops_at_a_later_protocol(log):
 
 async def test_none_is_built_for_a_log_that_keeps_none(monkeypatch):
     class KeepsNone(MemoryLog):
-        save_snapshot = Log.save_snapshot
+        _takes_snapshots = False
 
     built = []
     monkeypatch.setattr(snapshot, "Writer", lambda *args: built.append(args))
