@@ -46,7 +46,10 @@ class Handler(BaseHTTPRequestHandler):
     server: Provider
 
     def do_POST(self) -> None:
-        prompt = self.rfile.read(int(self.headers["Content-Length"])).decode()
+        body = self.rfile.read(length := int(self.headers["Content-Length"]))
+        if len(body) < length:
+            return  # the caller was killed while it sent this
+        prompt = body.decode()
         self.send_response(self.server.answer(self.headers["Idempotency-Key"], prompt))
         self.send_header("Retry-After", "1")
         try:

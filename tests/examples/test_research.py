@@ -2,6 +2,7 @@
 
 import json
 import random
+import socket
 import threading
 from collections import Counter
 from datetime import datetime
@@ -22,9 +23,22 @@ def provider(monkeypatch):
     with run_path(str(EXAMPLES / "model_provider.py"))["Provider"](per_second=0) as server:
         monkeypatch.setenv("PROVIDER_URL", server.url)
         monkeypatch.setenv("LEASE_SECONDS", "2")
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.mark.parametrize("cut", ["plan", "tides"])
+def test_a_request_whose_caller_was_killed_midway_is_no_call(provider, cut):
+    request = "POST / HTTP/1.1\r\nIdempotency-Key: k\r\nContent-Length: 10\r\n\r\nplan tides"
+    provider.per_second = 25
+    for sent in (request.partition(cut)[0], request):
+        with socket.create_connection(provider.server_address) as caller:
+            caller.sendall(sent.encode())
+            caller.shutdown(socket.SHUT_WR)
+            with caller.makefile("rb") as answer:
+                answer.read()
+    assert [call.prompt for call in provider.calls] == ["plan tides"]
 
 
 def report_on(topic):

@@ -47,7 +47,10 @@ class Model(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        sent = self.rfile.read(length := int(self.headers["Content-Length"]))
+        if len(sent) < length:  # the scene has killed the editor
+            return None
+        body = json.loads(sent)
         if re.search("count_?tokens", self.path, re.IGNORECASE):
             return self._send("application/json", '{"input_tokens": 1, "totalTokens": 1}')
         reply = "ok"
