@@ -239,16 +239,18 @@ async def _get_tasks(service: Service, client: Client, request: Request) -> Resp
 
 async def _get_updates(service: Service, client: Client, request: Request) -> Response:
     query, key = Query(request, "after", "limit", "wait", "fingerprint"), request.path_params["key"]
-    after, limit, fingerprint = query.position("after"), query.limit(), query.text("fingerprint")
+    after, limit = query.position("after") or 0, query.limit()
+    fingerprint = query.text("fingerprint")
     async with reading(service, client, request, query.wait()) as (room, time_left):
         if fingerprint:
-            await room.check_history(after or 0, fingerprint)
+            await room.check_history(after, fingerprint)
         await room.watches.wait(TASK, key, set(TASK.states), time_left())
         if (task := room.reader.state.tasks.get(key)) is None:
             raise _no_such(TASK, key)
-        after = await room.start_position() if after is None else after
         # What came before its announcement belongs to a forgotten task with the same id.
-        cursor = await Cursor.open(room, max(after, task.position), Filter(_UPDATES, task_id=key))
+        # If it has sent no update, the past need not be read, and a compaction took none.
+        start = task.position if task.update_size else room.position
+        cursor = await Cursor.open(room, max(after, start), Filter(_UPDATES, task_id=key))
         lines = await cursor.take_page(limit)
         while True:
             task = room.reader.state.tasks.get(key, task)  # a skip replaces the state

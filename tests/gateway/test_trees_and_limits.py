@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from roomlog.bus.maintenance.compaction import compact
 from support.waiting import eventually
 
 
@@ -94,3 +95,18 @@ async def test_updates_come_once_each_and_a_poll_ends_with_the_task(gateway, ope
     for page in (await poll, await after(await poll)):
         assert (page["messages"], page["state"], page["more"]) == ([], "completed", False)
     assert (await b.get("updates/nobody")).status_code == 404
+
+
+async def test_updates_that_a_compaction_took_are_not_passed_over(
+    operator, a, direct, start, client_of, tmp_path
+):
+    loud, _ = await run(a, "loud"), await run(a, "quiet")
+    taken = await a.say("task.update", token=loud, payload="taken")
+    kept = await a.say("task.update", token=loud, payload="kept")
+    await compact(direct, str(tmp_path / "archive.jsonl"), keep=1)
+    late = await client_of(await start(), "late")
+    gone = await late.get("updates/loud")
+    assert (gone.status_code, gone.json()["first"]) == (410, kept["id"])
+    rest = await late.read("updates/loud", after=taken["id"])
+    assert [each["payload"] for each in rest["messages"]] == ["kept"]
+    assert (await late.read("updates/quiet"))["messages"] == []

@@ -85,9 +85,7 @@ export class TaskHandle<Result = unknown> extends Handle<TaskStatus> {
   async *updates<Payload = unknown>(
     options: Abortable & { after?: string } = {},
   ): AsyncGenerator<Update<Payload>, void> {
-    let { after, signal } = options;
-    // With no `after`, the gateway passes over any that were compacted away, and says nothing.
-    if (!after && (await this.look(signal)).update != null) after = "msg_0";
+    const { after, signal } = options;
     const path = pathOf("updates", this.id);
     for await (const page of this.gateway.pages(path, { after }, { signal })) {
       for (const { id, ts, payload = null } of page.messages) {
