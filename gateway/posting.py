@@ -192,7 +192,8 @@ class Poster:
                 await room.catch_up()  # it may have been upgraded a moment ago
                 check_sendable(room.reader.state, post.body)
         except InvalidMessage as error:
-            raise Problem(error.code, f"the message was not stored: {error}") from None
+            needs = {"needs_protocol": 2} if isinstance(error, NeedsUpgrade) else {}
+            raise Problem(error.code, f"the message was not stored: {error}", **needs) from None
 
     async def _store_value(self, post: Post) -> None:
         room = self._room

@@ -255,7 +255,9 @@ def _from_views() -> Schema:
 def _wrappers() -> Schema:
     """The answers that are no view of the state. Tests hold them to what the gateway sends."""
     problem = _fields(ok={"const": False}, code=one_of(*STATUS), detail=TEXT)
-    problem["properties"] |= {"id": ID, "first": ID, "retry_seconds": {"type": "integer"}}
+    number = {"type": "integer"}
+    problem["properties"] |= {"id": ID, "first": ID}
+    problem["properties"] |= {"retry_seconds": number, "needs_protocol": number}
     stamps = {"id": ID, "ts": msgspec.json.schema(views.Time)}
     page: dict[str, Schema] = {
         "messages": list_of(ref("StampedMessage")),

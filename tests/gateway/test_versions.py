@@ -20,6 +20,9 @@ async def test_a_post_is_checked_by_its_rooms_protocol(a, direct):
     await a.say("room.open", protocol=1)
     answer = await a.post("room.tick", meta=1)
     assert answer.status_code == 400 and "`roomlog upgrade`" in answer.json()["detail"]
+    assert answer.json()["needs_protocol"] == 2
+    assert (await a.post("task.update", token=1)).json()["needs_protocol"] == 2
+    assert "needs_protocol" not in (await a.post("room.tick", colour=1)).json()
     await upgrade(direct, "op")
     await a.say("room.tick", meta=1)
     assert await direct.last_position() == 3

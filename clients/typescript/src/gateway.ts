@@ -46,8 +46,7 @@ function errorOf(status: number, answer: Fields | undefined, why: string): Error
   if (code === "forbidden") return new Forbidden(code, why);
   if (code === "value_lost") return new ValueLost(code, why);
   if (code === "trimmed") return new Trimmed(position(String(answer?.first)), why);
-  // It has no code of its own: to protocol 1, such a message is malformed or of an unknown type.
-  if (status === 400 && why.endsWith("`roomlog upgrade`")) return new NeedsUpgrade(why);
+  if (answer?.needs_protocol) return new NeedsUpgrade(why);
   return new GatewayError(code, why);
 }
 
