@@ -185,8 +185,10 @@ class Reader:
             add_to_digest(entry, None if message is None else message.idempotency_key)
             for listener in listeners:
                 listener.on_entry(judged)
-            if not entry.position % snapshots.every and snapshots.is_due(state, entry):
-                self.before_next_entry(partial(snapshots.save, state, entry))
+            if not entry.position % snapshots.every:
+                snapshots.update_owed(state, entry)
+                if snapshots.is_due(state, entry):
+                    self.before_next_entry(partial(snapshots.save, state, entry))
             if self._before_next:
                 self._advanced()
                 while self._before_next:

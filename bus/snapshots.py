@@ -74,14 +74,18 @@ class SnapshotWriter:
             await self.save(state, last)
 
     def is_due(self, state: RoomState, entry: Entry) -> bool:
-        mine = self._live and self._agent in (None, entry.sender)
-        entries = interval(state, self.every, self._size)
-        if not entry.position % max(self.every, entries // _OWED_AN_INTERVAL):
-            if mine:
+        return self._is_mine(entry) and not entry.position % interval(state, self.every, self._size)
+
+    def update_owed(self, state: RoomState, entry: Entry) -> None:
+        entries = interval(state, self.every, self._size) // _OWED_AN_INTERVAL
+        if not entry.position % max(self.every, entries):
+            if self._is_mine(entry):
                 self._owed.set()
             else:
                 self._owed.clear()
-        return mine and not entry.position % entries
+
+    def _is_mine(self, entry: Entry) -> bool:
+        return self._live and self._agent in (None, entry.sender)
 
     async def quiet(self, position: Callable[[], int]) -> None:
         """Returns when a snapshot is owed, and few entries have come for a while."""
