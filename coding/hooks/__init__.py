@@ -1,7 +1,6 @@
 """What each hook does. A repeated edit needs only `lease_cache`, so imports here are late."""
 
 import os
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -143,7 +142,6 @@ def _reserve(agent: Agent, given: HookInput, files: dict[str, str]) -> list[str]
     resources, subagent = list(files), given.subagent
     pending_edits.try_again(agent, given, resources)
     if not still_holds(agent, resources):
-        _import_msgspec()
         from roomlog.coding.hooks.edits import reserve_for_edit, tell_branches
 
         reasons, gained = reserve_for_edit(agent, outermost(resources))
@@ -160,16 +158,6 @@ def _reserve(agent: Agent, given: HookInput, files: dict[str, str]) -> list[str]
 
         return [(_FOR_SIBLING if subagent else _FOR_PARENT).format(paths(agent.worktree, taken))]
     return []
-
-
-def _import_msgspec() -> None:
-    """Without `typing_extensions`: it is optional, unused here, and half of that import's time."""
-    if "typing_extensions" not in sys.modules:
-        sys.modules["typing_extensions"] = None  # type: ignore[assignment]
-        try:
-            import msgspec  # noqa: F401
-        finally:
-            del sys.modules["typing_extensions"]
 
 
 def _named_in_call(agent: Agent, given: HookInput) -> list[str]:

@@ -153,7 +153,6 @@ def test_a_hook_imports_only_what_it_needs(repo, monkeypatch):
     assert "msgspec" in first and "msgspec" not in repeated
     assert not first & {"asyncio", "logging", "pydantic", "mcp", "starlette", "subprocess"}
     assert not first & {"hashlib", "shutil", "tempfile", "roomlog.agents.values"}
-    assert "inspect" not in first  # `typing_extensions` would bring it
 
 
 def test_an_edit_decodes_no_finished_task(repo):
