@@ -27,11 +27,12 @@ from roomlog.simulator.walk.oracle import audit
 
 KEPT = Path(__file__).parent.parent / ".cache" / "fuzz"
 BUSY_SEED = 3
+PROTOCOLS = (1, 2)
 
 
-def outcome(body: bytes) -> object:
+def outcome(body: bytes, protocol: int = 2) -> object:
     try:
-        return codec.decode(body)
+        return codec.decode(body, protocol)
     except codec.InvalidMessage as error:
         return error.code
 
@@ -40,31 +41,33 @@ def fuzz_codec(data: bytes) -> None:
     """Bytes as a body and as an export line. Neither respelling nor exporting changes a message."""
     with suppress(ValueError):
         export_format.from_line(data)
-    message = outcome(data)
-    line = export_format.to_line(Entry(1, "a", START, data))
-    assert outcome(export_format.from_line(line).body) == message
+    entry = Entry(1, "a", START, data)
     with suppress(UnsupportedProtocol):
-        codec.encode(judge(RoomState(), Entry(1, "a", START, data)).verdict)
-    if not isinstance(message, str):
-        # The standard library is a second opinion, and the null forces the codec's slow road.
-        fields = json.loads(data)
-        assert outcome(json.dumps({"phase": None, **fields}).encode()) == message
-        assert outcome(codec.encode(message)) == message
+        codec.encode(judge(RoomState(), entry).verdict)
+    exported = export_format.from_line(export_format.to_line(entry)).body
+    for protocol in PROTOCOLS:
+        message = outcome(data, protocol)
+        assert outcome(exported, protocol) == message
+        if not isinstance(message, str):
+            # The standard library is a second opinion, and the null forces the codec's slow road.
+            fields = json.loads(data)
+            assert outcome(json.dumps({"phase": None, **fields}).encode(), protocol) == message
+            assert outcome(codec.encode(message), protocol) == message
 
 
 @cache
-def busy_room() -> tuple[bytes, Entry]:
-    room, log = RoomState(), hostile_log(BUSY_SEED, 150)
+def busy_room(protocol: int) -> tuple[bytes, Entry]:
+    room, log = RoomState(), hostile_log(BUSY_SEED, 150, protocol=protocol)
     for entry in log:
         judge(room, entry)
     return snapshot.dump(room, log[-1]), log[-1]
 
 
 def fuzz_bodies(data: bytes) -> None:
-    """Lines of a byte for the sender and the time, then a body, appended to a busy room."""
-    saved, last = busy_room()
+    """A byte for a busy room's protocol, then lines: a byte for the sender and time, and a body."""
+    saved, last = busy_room(PROTOCOLS[sum(data[:1]) % 2])
     room = snapshot.load(saved, last)
-    for line in filter(None, data.split(b"\n")):
+    for line in filter(None, data[1:].split(b"\n")):
         ts = room.ts + (0, 1, 10**6, 3 * 10**6, 10**8, 10**11, -(10**6), 10**4)[line[0] >> 2 & 7]
         last = Entry(room.position + 1, "abcd"[line[0] & 3], ts, line[1:])
         codec.encode(judge(room, last).verdict)
@@ -90,7 +93,9 @@ class Steered(Random):
 def fuzz_logs(data: bytes) -> None:
     """The bytes steer the hostile generator, and the auditor checks every verdict."""
     random = Steered(data)
-    audit(takewhile(lambda _: random.unread, hostile_entries(random)))
+    protocol, upgrade_at = random.choice(((1, None), (1, 30), (2, None), (2, None)))
+    entries = hostile_entries(random, protocol=protocol, upgrade_at=upgrade_at)
+    audit(takewhile(lambda _: random.unread, entries))
 
 
 def check_snapshot(room: RoomState, last: Entry) -> None:
@@ -103,14 +108,20 @@ def check_snapshot(room: RoomState, last: Entry) -> None:
 TARGETS = {"codec": fuzz_codec, "bodies": fuzz_bodies, "logs": fuzz_logs}
 
 
+def first_bodies(protocol: int) -> list[bytes]:
+    tail = hostile_log(BUSY_SEED, 600, protocol=protocol)[150:]
+    lines = [bytes([64 + ("abcd" + e.sender).index(e.sender[:1]) % 4]) + e.body for e in tail]
+    room = bytes([PROTOCOLS.index(protocol)])
+    return [room + b"\n".join(lines[start : start + 6]) for start in range(0, len(lines), 6)]
+
+
 def first_inputs(target: str) -> list[bytes]:
     if target == "logs":
         return [Random(seed).randbytes(2000) for seed in range(20)]
     if target == "bodies":
-        tail = hostile_log(BUSY_SEED, 600)[150:]
-        lines = [bytes([64 + ("abcd" + e.sender).index(e.sender[:1]) % 4]) + e.body for e in tail]
-        return [b"\n".join(lines[start : start + 6]) for start in range(0, len(lines), 6)]
-    entries = [entry for seed in range(10) for entry in hostile_log(seed, 30)]
+        return [data for protocol in PROTOCOLS for data in first_bodies(protocol)]
+    logs = [hostile_log(seed, 30, protocol=PROTOCOLS[seed % 2]) for seed in range(20)]
+    entries = [entry for log in logs for entry in log]
     return [*GARBAGE, *(entry.body for entry in entries), *map(export_format.to_line, entries[:20])]
 
 
