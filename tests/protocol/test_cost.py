@@ -10,6 +10,7 @@ from roomlog.protocol.entry import Entry
 from roomlog.protocol.rules import hops, judge
 from roomlog.protocol.state import RoomState
 from roomlog.protocol.times import SECOND
+from roomlog.simulator.hostile import hostile_log
 from support.transcript import Transcript
 
 
@@ -324,8 +325,14 @@ def test_state_is_flat_under_steady_work(protocol, monkeypatch):
     assert (room.room.size, room.room.tasks) == (0, {})
 
 
+def root_of(room, name):
+    while room.tasks[name].parent is not None:
+        name = room.tasks[name].parent
+    return name
+
+
 def test_after_any_log_silence_leaves_only_what_is_unfinished(hostile_logs):
-    for log in hostile_logs:
+    for log in [*hostile_logs, *(hostile_log(seed, 400, protocol=2) for seed in range(20))]:
         room = RoomState()
         for entry in log:
             judge(room, entry)
@@ -333,11 +340,20 @@ def test_after_any_log_silence_leaves_only_what_is_unfinished(hostile_logs):
             ts = room.ts + 2 * 86_400 * SECOND
             judge(room, Entry(room.position + 1, "z", ts, b'{"type":"room.tick"}'))
         assert not (room.leases or room.by_token or room.held.size or room.queue.size)
-        assert not (room.decisions or room.candidates or room.deadlines)
+        assert not (room.candidates or room.deadlines)
         assert list(room.members) == ["z"]
-        assert all(barrier.state == "escalated" for barrier in room.barriers.values())
-        assert all(record.value is not None for record in room.records.values())
-        unfinished = {n for n, t in room.tasks.items() if t.state in ("open", "blocked", "parked")}
-        for name, task in room.tasks.items():
-            assert name in unfinished or unfinished & set(task.dependants)
+        assert all(each.value is not None or each.value_ref for each in room.records.values())
+        states = ("open", "blocked", "parked", "waiting")
+        unfinished = {name for name, task in room.tasks.items() if task.state in states}
+        waits = [room.tasks[name].wait for name in unfinished]
+        kept = {subject for wait in waits if wait for subject in wait.subjects}
+        assert all(("decision", name) in kept for name in room.decisions)
+        for name, barrier in room.barriers.items():
+            assert barrier.state == "escalated" or ("barrier", name) in kept
+        needed = {
+            root_of(room, name)
+            for name, task in room.tasks.items()
+            if name in unfinished or unfinished & set(task.dependants) or ("task", name) in kept
+        }
+        assert {root_of(room, name) for name in room.tasks} == needed
         assert all(room.tasks[task.id] is task for task in room.task_of_token.values())
