@@ -2,7 +2,7 @@
 
 import http, { type IncomingMessage } from "node:http";
 import https from "node:https";
-import { type Signal, scoped } from "./async.js";
+import { now, type Signal, scoped } from "./async.js";
 import { parse } from "./json.js";
 import type { Fields } from "./wire.js";
 
@@ -15,7 +15,7 @@ export interface Reply {
   why: string;
 }
 
-/** A POST if there is a `body`. The answer must begin within `seconds`. */
+/** A POST if there is a `body`. The answer must begin within `seconds`, and not pause for longer. */
 export function exchange(
   url: string,
   token: string,
@@ -24,7 +24,7 @@ export function exchange(
   signals: Signal[],
 ): Promise<Reply> {
   return scoped(signals, async (scope) => {
-    let status = 0;
+    let heardAt = now();
     try {
       scope.signal.throwIfAborted();
       const response = await new Promise<IncomingMessage>((resolve, reject) => {
@@ -34,12 +34,21 @@ export function exchange(
         request.on("response", resolve).on("error", reject).end(body);
         const end = (why: string) => request.destroy(new Error(why));
         scope.on(scope.signal, () => end("it was given up"));
-        scope.after(seconds, () => status || end("it is silent"));
+        const endIfSilent = () => {
+          const left = heardAt + seconds - now();
+          if (left > 0) scope.after(left, endIfSilent);
+          else end("it is silent");
+        };
+        endIfSilent();
         scope.after(seconds + BODY_SECONDS, () => end("its answer stalled"));
       });
-      status = response.statusCode ?? 0;
+      heardAt = now();
+      const status = response.statusCode ?? 0;
       let text = "";
-      for await (const chunk of response.setEncoding("utf8")) text += chunk;
+      for await (const chunk of response.setEncoding("utf8")) {
+        heardAt = now();
+        text += chunk;
+      }
       const isJson = response.headers["content-type"]?.includes("json");
       const why = `${new URL(url).origin} answered with HTTP ${status}, and not as a gateway`;
       return { status, answer: isJson ? (parse(text) as Fields) : undefined, why };

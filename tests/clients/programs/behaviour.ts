@@ -372,6 +372,13 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
     await (await join(room.name, { url: [url, `${process.env.ROOMLOG_GATEWAY}/`] })).leave();
   });
 
+  test("it passes over a gateway that freezes after its headers", 2, async (room) => {
+    const frozen = createServer((_, out) => out.flushHeaders());
+    await once(frozen.unref().listen(0, "127.0.0.1"), "listening");
+    const url = `http://127.0.0.1:${Object(frozen.address()).port}`;
+    await (await join(room.name, { url: [url, `${process.env.ROOMLOG_GATEWAY}`] })).leave();
+  });
+
   test("more calls than it sends at once all get their turn", 2, async (room) => {
     const ids = await Promise.all(Array.from({ length: 80 }, () => room.send("chat")));
     assert.equal(new Set(ids).size, 80);
