@@ -26,6 +26,8 @@ const POLL_SECONDS = 10;
 const LIFE_SECONDS = 45; // how long a copy that is held up on the way can still take effect
 const KEY_SECONDS = LIFE_SECONDS + 55; // the room keeps a key for at most 60 s past that (J3)
 const HARMLESS_TWICE = /^(lease\.renew|task\.announce|member\.)/;
+// The fields whose text may be mended. A name may not be, or two names could become one.
+const DATA = ["payload", "result", "value", "meta"];
 
 export interface Call {
   signal?: Signal;
@@ -167,7 +169,7 @@ export class Gateway {
       const path = `/${this.room}/messages`;
       let copies = 1;
       const counted = { ...call, onResend: () => copies++ };
-      const verdict = await this.#request<Verdict>(path, counted, 0, stringify(message));
+      const verdict = await this.#request<Verdict>(path, counted, 0, stringify(message, DATA));
       if (!verdict.duplicate && position(verdict.id) <= seen) {
         this.#fail(`the log of room ${this.room} has gone back to ${verdict.id}`);
       }

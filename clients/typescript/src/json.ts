@@ -39,10 +39,16 @@ export function parse(text: string): unknown {
   );
 }
 
-/** Throws a `TypeError` for a value that would come back as another, such as a Date or NaN. */
-export function stringify(whole: unknown): string {
+/**
+ * Throws a `TypeError` for a value that would come back as another, such as a Date or NaN.
+ * Text becomes valid Unicode: all of it, or with `only`, that under those top-level keys.
+ */
+export function stringify(whole: unknown, only?: readonly string[]): string {
+  let mend = !only;
   function replace(this: Record<string, unknown>, key: string): unknown {
+    if (only && this === whole) mend = only.includes(key);
     const value = this[key]; // as it was before any toJSON
+    if (typeof value === "string") return mend ? wellFormed(value) : value;
     if (typeof value === "bigint") return MARK + value;
     if (!isJson(value)) {
       const what = typeof value === "number" ? value : `a ${Object(value).constructor?.name}`;
@@ -53,6 +59,18 @@ export function stringify(whole: unknown): string {
     return large ? MARK + (value as number).toExponential() : value;
   }
   return JSON.stringify(whole ?? null, replace).replace(MARKED, "$1");
+}
+
+let warned = false;
+
+/** `slice` leaves half a surrogate pair when it cuts an emoji, and no room takes that. */
+function wellFormed(text: string): string {
+  const whole = text.replace(/\p{Surrogate}/gu, "\ufffd");
+  if (whole !== text && !warned) {
+    warned = true;
+    console.warn("roomlog: half a surrogate pair is not Unicode text, and became U+FFFD");
+  }
+  return whole;
 }
 
 function isJson(value: unknown): boolean {

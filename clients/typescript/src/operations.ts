@@ -141,7 +141,8 @@ export class Operations {
     const own = copy(fields ?? {}) as Fields; // spreading a Map or a Date would send nothing of it
     if ("type" in own) throw new RangeError("`fields` cannot have a `type` of its own");
     const { to, inReplyTo: in_reply_to, maxHops: max_hops, idempotencyKey } = options;
-    const envelope = copy({ to, in_reply_to, max_hops, idempotency_key: idempotencyKey }) as Fields;
+    const given = Object.entries({ to, in_reply_to, max_hops, idempotency_key: idempotencyKey });
+    const envelope = Object.fromEntries(given.filter(([, value]) => value !== undefined));
     return (await this.#fenced({ type, ...own, ...envelope }, options.fence)).id;
   }
 

@@ -4,6 +4,7 @@ import { atMost, checkSeconds, context } from "./async.js";
 import { Refused, Trimmed, unlessNotFound } from "./errors.js";
 import { Gateway } from "./gateway.js";
 import type { Abortable, Decision } from "./handles.js";
+import { copy } from "./json.js";
 import { acquire, elect, under } from "./leases.js";
 import { applied, type Message, messages } from "./messages.js";
 import { Leader, type Lease, Operations } from "./operations.js";
@@ -211,7 +212,8 @@ export class Room extends Operations {
         if (reply == null) continue;
         // One key for the reply, so that all processes with this name answer once.
         const envelope = { in_reply_to: message.id, idempotency_key: `reply-${message.id}` };
-        const verdict = await this.post({ to: message.sender, ...(reply as Fields), ...envelope });
+        const own = copy(reply) as Fields;
+        const verdict = await this.post({ to: message.sender, ...own, ...envelope });
         const expected = ["hops_exhausted", "idempotency_conflict"].includes(verdict.code);
         if (!verdict.ok && !expected) throw new Refused(verdict);
       } catch (error) {

@@ -99,6 +99,33 @@ describe(`on protocol ${protocol}`, { concurrency: 6 }, () => {
     assert.deepEqual(effects, ["pay", "between", "pay", "invoice", "send", "send"]);
   });
 
+  test("text that is cut in an emoji is mended, but not as a name", 2, async (room, other) => {
+    const [cut, mended] = ["😀😀".slice(0, 3), "😀\ufffd"];
+    void room.work(async (task) => {
+      const kept = await task.step("cut", () => [cut]);
+      return [task.payload, kept[0] === mended, cut];
+    });
+    const task = await room.announce({ cut }, { meta: { cut } });
+    assert.deepEqual(await task.result(), [{ cut: mended }, true, mended]);
+    await room.put("note", cut, { version: 0 });
+    assert.equal((await room.get("note")).value, mended);
+
+    const after = room.lastId;
+    void other.handle({ ask: () => ({ type: "answer", cut }) }, { after });
+    await room.send("ask", { cut });
+    const said = await take(2, room.messages(["ask", "answer"], { after, includeOwn: true }));
+    assert.deepEqual(
+      said.map(({ fields }) => fields.cut),
+      [mended, mended],
+    );
+    assert.equal(warnings(/surrogate/).length, 1);
+
+    const refusal = { name: "GatewayError" };
+    await assert.rejects(room.send("ask", {}, { idempotencyKey: cut }), refusal);
+    await assert.rejects(room.put(cut, 1, { version: 0 }), refusal);
+    await assert.rejects(room.announce({ [cut]: 1 }), refusal);
+  });
+
   test("a replay that leaves its branch parks", 1, async (room) => {
     void room.work(async (task) => {
       const error = await task.step("pay", () => Promise.reject(new RangeError())).catch((e) => e);
