@@ -19,6 +19,9 @@ class Signals:
         self._numbers = {each for each in numbers if signal.getsignal(each) != signal.SIG_IGN}
         signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
 
+    def __contains__(self, number: int) -> bool:
+        return number in self._numbers
+
     def deliver(self, handler: Callable[[int, bool], None]) -> None:
         """Call `handler(number, typed)` on the loop. A typed signal reached the whole job."""
         loop = asyncio.get_running_loop()

@@ -104,6 +104,7 @@ class _Lock:
         self._args, self._command = args, command
         self._running: SupervisedCommand | None = None
         self._given_up_on = 0
+        self._interrupted = asyncio.Event()
         self.interrupt_typed = False
 
     async def run(self, signals: Signals) -> int:
@@ -111,7 +112,7 @@ class _Lock:
         self._task = asyncio.create_task(self._hold())
         signals.deliver(self._on_signal)
         try:
-            return await self._task
+            code = await self._task
         except asyncio.CancelledError:
             return -self._given_up_on
         except Refused as refusal:
@@ -121,9 +122,16 @@ class _Lock:
             hint = f"gave up after {waited:g} s" if waited else "wait with --wait or --wait-seconds"
             complain(f"{refusal.verdict.detail}; {hint}")
             return int(self._args.held_exit_code)
+        if code == -signal.SIGINT and not self._interrupted.is_set() and signal.SIGINT in signals:
+            # A Ctrl-C may still be on its way to `_on_signal`. If so, it arrives before this one.
+            os.kill(os.getpid(), signal.SIGINT)
+            await self._interrupted.wait()
+        return code
 
     def _on_signal(self, number: int, typed: bool) -> None:
-        self.interrupt_typed |= typed and number == signal.SIGINT
+        if number == signal.SIGINT:
+            self.interrupt_typed |= typed
+            self._interrupted.set()
         if self._running is None:
             if not self._given_up_on:
                 self._given_up_on = number

@@ -107,8 +107,9 @@ def test_the_command_starts_with_the_signals_and_files_that_it_would_have_had(cl
     assert lines[0] == "five" and lines[: len(lines) // 2] == lines[len(lines) // 2 :]
 
 
-def test_a_killed_command_gives_the_shells_code(cli):
-    assert cli.run("lock", "db", "--", "sh", "-c", "kill -KILL $$").code == 137
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_command_gives_the_shells_code(cli, number):
+    assert cli.run("lock", "db", "--", "sh", "-c", f"kill -{number} $$").code == 128 + number
 
 
 def test_what_cannot_run_gives_the_shells_codes(cli, tmp_path):
@@ -207,6 +208,25 @@ def test_on_a_terminal_the_command_reads_it_and_gets_ctrl_c_once(cli):
     terminal.process.terminate()
     assert terminal.exit_code() == 0
     assert terminal.shown.count("signal 2") == 1 and "signal 15 sent" in terminal.shown
+
+
+@pytest.mark.parametrize(
+    "late", ["sleep(0.5) or take(self)", "(take(self), sleep(0.5))[0]"], ids=["pending", "taken"]
+)
+def test_it_dies_of_a_ctrl_c_that_it_hears_only_after_the_command_has_ended(cli, late):
+    program = f"""if True:
+        import sys
+        from time import sleep
+        from roomlog.cli.child.signals import Signals
+        from roomlog.cli.main import main
+        take, Signals._next = Signals._next, lambda self: {late}
+        sys.exit(main(["lock", "db", "--", "tr", "a-z", "A-Z"]))
+    """
+    terminal = cli.terminal("-c", program, program=sys.executable)
+    terminal.type("ready\n")
+    terminal.shows("READY")
+    terminal.type("\x03")
+    assert terminal.exit_code() == -signal.SIGINT
 
 
 def test_job_control_works_and_ctrl_c_ends_a_loop(cli):
