@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from support.processes import freeze, thaw
-from support.shell import ROOMLOG, alive, await_death, finish
+from support.shell import ROOMLOG, alive, await_death, finish, state_of
+from support.waiting import eventually_sync
 
 # Prints the pids of itself, a child, a child that ignores SIGTERM, an orphan and a daemon.
 FAMILY = """
@@ -229,15 +230,17 @@ def test_it_dies_of_a_ctrl_c_that_it_hears_only_after_the_command_has_ended(cli,
     assert terminal.exit_code() == -signal.SIGINT
 
 
-def test_job_control_works_and_ctrl_c_ends_a_loop(cli):
+def test_job_control_works_and_ctrl_c_ends_a_loop(cli, tmp_path):
     terminal = cli.terminal("--norc", "--noprofile", program="bash")
     terminal.shows("ready> ")
-    terminal.type(f"{ROOMLOG} lock db -- tr a-z A-Z\n")
+    terminal.type(f"{ROOMLOG} lock db -- sh -c 'echo $$ > pid; exec tr a-z A-Z'\n")
     cli.until(lambda state: state["leases"])
     terminal.type("one\n")
     terminal.shows("ONE")
     terminal.type("\x1a")
     terminal.shows("Stopped")
+    # The shell speaks only of roomlog. Until `tr` has stopped too, it can read what is typed.
+    eventually_sync(lambda: state_of(int((tmp_path / "pid").read_text())) == "T")
     terminal.type("fg\n")
     terminal.shows("A-Z")
     terminal.type("two\n")

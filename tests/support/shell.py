@@ -144,9 +144,13 @@ def finish(process, stdin=None):
     return Ran(process.returncode, out, err)
 
 
+def state_of(pid):
+    listing = subprocess.run(["ps", "-o", "state=", "-p", str(pid)], capture_output=True, text=True)
+    return listing.stdout.strip()[:1]
+
+
 def alive(pid):
-    listing = subprocess.run(["ps", "-o", "state=", "-p", str(pid)], capture_output=True)
-    return listing.stdout.strip()[:1] not in (b"", b"Z")
+    return state_of(pid) not in ("", "Z")
 
 
 def await_death(*pids):
