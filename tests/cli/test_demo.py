@@ -73,9 +73,9 @@ def test_a_killed_demo_takes_even_its_frozen_process_along(cli, tmp_path):
 @pytest.mark.heavy
 def test_a_process_that_dies_unbidden_fails_the_demo(cli, tmp_path):
     demo, pids = start_until(cli, tmp_path, "have joined")
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
+    os.kill(pids[0], signal.SIGKILL)
     finish(demo).complains(1, "ended by itself")
+    assert not any(map(alive, pids))
 
 
 @pytest.mark.heavy
