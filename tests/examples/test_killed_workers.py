@@ -95,9 +95,10 @@ def work_until(start, done, concurrency=1):
     workers = [start("-c", WORKER, concurrency)]
 
     def restart_until_done():
+        ended = done()  # first, so that the death which ended it is counted
         if workers[-1].poll() is not None:
             workers.append(start("-c", WORKER, concurrency))
-        return done()
+        return ended
 
     eventually_sync(restart_until_done, timeout=120, interval=0.05)
     return len(workers) - 1
