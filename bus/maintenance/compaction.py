@@ -51,8 +51,13 @@ async def compact(log: Log, path: str, keep: int = KEEP_ENTRIES) -> Compacted:
     return await compact_through(log, path, await direct_log(log).last_position() - keep)
 
 
-async def compact_through(log: Log, path: str | None, target: int) -> Compacted:
-    """`compact` up to position `target`. With no `path`, the entries are gone for good."""
+async def compact_through(
+    log: Log, path: str | None, target: int, *, base_values: bool = True
+) -> Compacted:
+    """`compact` up to position `target`. With no `path`, the entries are gone for good.
+
+    Without `base_values`, a new file leaves the large values of its base to earlier archives.
+    """
     stored = direct_log(log)
     last = await log.last_position()
     # A run that died before its trim has stored a base. Exports start there once anything is
@@ -73,7 +78,7 @@ async def compact_through(log: Log, path: str | None, target: int) -> Compacted:
             base = await _rebuild_base(stored, archive)
         from_the_top = await asyncio.to_thread(archive.seek_past, base)
         state = await _state_at(base)
-        if from_the_top:
+        if from_the_top and base_values:
             async for _, line in ValueLines(log).of(refs_in(state)):
                 archive.add_value(line)
         start = state.position

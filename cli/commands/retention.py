@@ -11,6 +11,7 @@ from roomlog.bus.connect import open_log
 from roomlog.bus.errors import RoomlogError
 from roomlog.bus.maintenance import retention
 from roomlog.bus.maintenance.doctor_report import size
+from roomlog.bus.maintenance.forecast import retention_finding
 from roomlog.bus.maintenance.retention import LEAST_BYTES, LEAST_SECONDS, SETTING_KEY, Retention
 from roomlog.bus.reader import Reader
 from roomlog.bus.stored import StoredLog
@@ -80,6 +81,8 @@ async def run_retention(args: argparse.Namespace) -> int:
             if isinstance(log, StoredLog):
                 dropped = await retention.enforce(reader, args.agent)
         setting = retention.setting_of(reader.state)
+        if setting is None and (finding := retention_finding(args.room, reader.state)):
+            raise ValueError(f"{finding.detail}: set it again, or give --off")
     if args.json:
         print_json({"room": args.room, "retention": setting, "dropped": dropped or 0})
     else:

@@ -98,6 +98,28 @@ def test_archives_of_many_runs_join_up(tmp_path, no_threads):
     )
     assert [each["id"] for each in verdicts] == [f"msg_{n + 1:x}" for n in range(len(verdicts))]
 
+    lines = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
+    stored = [line["stored"] for line in lines if "stored" in line]
+    assert stored == [line["payload_ref"] for line in lines if "payload_ref" in line] != []
+
+
+async def test_only_a_folders_first_archive_has_the_values_of_its_base(tmp_path, memory_url):
+    value = Value.of(json.dumps("plan" * 1000).encode())
+    bodies = [{"type": "room.open", "protocol": 2}]
+    bodies += [{"type": "record.put", "key": "plan", "version": 0, "value_ref": value.ref}]
+    bodies += [{"type": "room.tick"}] * 298
+    entries = [Entry(e.position, "a", e.ts, encode(bodies[e.position - 1])) for e in old_entries()]
+    await admin.import_entries(memory_url, "main", entries, values=[value])
+    found = []
+    async with await open_log(memory_url, "main") as log, Reader(log) as reader:
+        for version, folder in enumerate([tmp_path / "a", tmp_path / "a", tmp_path / "b"]):
+            folder.mkdir(exist_ok=True)
+            setting = {"max_age_seconds": (3 - version) * DAY, "archive": str(folder)}
+            await retention.put(reader, "boss", SETTING_KEY, setting, version)
+            assert await retention.enforce(reader, "boss")
+            found.append(value.data in max(folder.iterdir()).read_bytes())
+    assert found == [True, False, True]
+
 
 def test_a_member_without_the_archive_folder_trims_nothing(tmp_path):
     sizes, runs = live(3, {"max_age_seconds": 3600, "archive": str(tmp_path / "elsewhere")})
@@ -167,6 +189,13 @@ def test_the_command_sets_shows_and_lifts_it(old_room):
 def test_a_bad_setting_changes_nothing(old_room, words, complaint):
     assert complaint in roomlog("retention", *words.split(), *old_room, expect=2)
     assert roomlog("retention", *old_room) == "room main keeps everything\n"
+
+
+def test_the_command_reports_a_setting_that_it_cannot_read(old_room):
+    put = {"type": "record.put", "key": SETTING_KEY, "version": 0, "value": {"max_age": 600}}
+    roomlog("post", json.dumps(put), *old_room)
+    assert "a retention setting that cannot be read" in roomlog("retention", *old_room, expect=2)
+    assert roomlog("retention", "--off", *old_room) == "room main keeps everything\n"
 
 
 def test_doctor_forecasts_a_full_store(old_room, monkeypatch):
