@@ -30,7 +30,7 @@ from roomlog.bus.maintenance.doctor import examine
 from support.logs import append_patiently, fill, following, read_all
 from support.nats import Key, NatsServer
 from support.storage import post_ticks, roomlog
-from support.waiting import eventually
+from support.waiting import eventually, eventually_sync
 
 
 def needs(*version):
@@ -308,6 +308,8 @@ def behind_leaves(folder, count=1, config=""):
                 "\n" + jetstream_block(server.folder, f"domain: {server.name}") + config
             )
             server.start()
+        for leaf in leaves:  # it takes clients before its link is up
+            eventually_sync(lambda leaf=leaf: leaf.ask("$JS.hub.API.INFO"))
         yield hub, *leaves
     finally:
         for server in (hub, *leaves):
