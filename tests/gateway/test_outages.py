@@ -9,6 +9,7 @@ from websockets.exceptions import ConnectionClosed
 
 from roomlog.agents import join
 from roomlog.bus import LogUnreachable, OutcomeUnknown, open_log
+from roomlog.bus.devtools.local_nats import free_ports
 from roomlog.bus.history import history
 from roomlog.bus.maintenance import admin
 from roomlog.bus.memory import MemoryLog
@@ -122,8 +123,9 @@ async def test_a_wiped_store_ends_its_credentials(nats_server, start, client_of,
 
 
 async def test_a_log_outlives_a_restart_of_its_gateway(sqlite_url):
+    settings = Settings(port=free_ports(1)[0])
     async with AsyncExitStack() as stack:
-        async with Gateway(sqlite_url, Settings(port=0)) as first:
+        async with Gateway(sqlite_url, settings) as first:
             url = log_url_through(await first.issue("a"), first.url)
             log = await stack.enter_async_context(await open_log(url, "main"))
             follower = await stack.enter_async_context(following(log))
@@ -132,7 +134,7 @@ async def test_a_log_outlives_a_restart_of_its_gateway(sqlite_url):
         with pytest.raises(LogUnreachable, match="nothing listens") as error:
             await log.append("a", b"lost")
         assert not isinstance(error.value, OutcomeUnknown)
-        async with Gateway(sqlite_url, Settings(port=int(first.url.rpartition(":")[2]))):
+        async with Gateway(sqlite_url, settings):
             await log.append("a", b"two")
             assert [entry.body for entry in await follower.reaches(2)] == [b"one", b"two"]
 
