@@ -163,6 +163,12 @@ async def test_its_behaviour(node, gateway, protocol):
     assert process.returncode == 0, output.decode()
 
 
+async def test_what_counts_as_silence(start):
+    process = await start("silence")
+    output, _ = await process.communicate()
+    assert process.returncode == 0, output.decode()
+
+
 @pytest.mark.parametrize("number", range(len(EXAMPLES)))
 async def test_an_example_prints_what_its_comments_say(node, number):
     process = await node(f"example{number}", FORCE_COLOR="0")

@@ -25,6 +25,8 @@ export function exchange(
 ): Promise<Reply> {
   return scoped(signals, async (scope) => {
     let heardAt = now();
+    let lastLook: NodeJS.Immediate | undefined;
+    let endedFor: string | undefined; // once the answer has begun, Node says only "aborted"
     try {
       scope.signal.throwIfAborted();
       const response = await new Promise<IncomingMessage>((resolve, reject) => {
@@ -32,12 +34,17 @@ export function exchange(
         const headers = { authorization: `Bearer ${token}`, "content-type": "application/json" };
         const request = (url.startsWith("https") ? https : http).request(url, { method, headers });
         request.on("response", resolve).on("error", reject).end(body);
-        const end = (why: string) => request.destroy(new Error(why));
+        const end = (why: string) => {
+          endedFor ??= why;
+          request.destroy(new Error(why));
+        };
         scope.on(scope.signal, () => end("it was given up"));
         const endIfSilent = () => {
-          const left = heardAt + seconds - now();
-          if (left > 0) scope.after(left, endIfSilent);
-          else end("it is silent");
+          const since = heardAt;
+          const left = since + seconds - now();
+          if (left > 0) return scope.after(left, endIfSilent);
+          // An event loop that was blocked runs its timers before it reads what came meanwhile.
+          lastLook = setImmediate(() => (heardAt > since ? endIfSilent() : end("it is silent")));
         };
         endIfSilent();
         scope.after(seconds + BODY_SECONDS, () => end("its answer stalled"));
@@ -53,7 +60,9 @@ export function exchange(
       const why = `${new URL(url).origin} answered with HTTP ${status}, and not as a gateway`;
       return { status, answer: isJson ? (parse(text) as Fields) : undefined, why };
     } catch (error) {
-      return { status: 0, why: Object(error).message || String(Object(error).code) };
+      return { status: 0, why: endedFor ?? (Object(error).message || String(Object(error).code)) };
+    } finally {
+      clearImmediate(lastLook);
     }
   });
 }
