@@ -28,16 +28,18 @@ def provider(monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.parametrize("cut", ["plan", "tides"])
-def test_a_request_whose_caller_was_killed_midway_is_no_call(provider, cut):
+@pytest.mark.parametrize("unsent", ["plan tides", "tides", ""])
+def test_a_request_whose_caller_was_killed_before_its_turn_is_no_call(provider, unsent):
     request = "POST / HTTP/1.1\r\nIdempotency-Key: k\r\nContent-Length: 10\r\n\r\nplan tides"
     provider.per_second = 25
-    for sent in (request.partition(cut)[0], request):
-        with socket.create_connection(provider.server_address) as caller:
-            caller.sendall(sent.encode())
+    with socket.create_connection(provider.server_address) as caller:
+        with provider._lock:
+            caller.sendall(request.removesuffix(unsent).encode())
             caller.shutdown(socket.SHUT_WR)
-            with caller.makefile("rb") as answer:
-                answer.read()
+        assert caller.recv(1) == b""
+    with socket.create_connection(provider.server_address) as caller:
+        caller.sendall(request.encode())
+        assert caller.recv(1)
     assert [call.prompt for call in provider.calls] == ["plan tides"]
 
 
