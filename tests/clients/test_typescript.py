@@ -12,12 +12,12 @@ from collections import Counter
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
 from roomlog.agents import GiveUp, Task, join
 from roomlog.bus import Trimmed, open_log
-from roomlog.bus.devtools.local_nats import free_ports
 from roomlog.bus.history import history
 from roomlog.bus.maintenance.compaction import compact
 from roomlog.gateway import Gateway, Settings
@@ -344,8 +344,7 @@ async def test_a_worker_and_a_voter_outlive_a_compaction_that_overtakes_them(
         await (await room.submit("child", {})).result()
         return await (await room.propose(name, ["node"], within_seconds=99)).result() == "yes"
 
-    settings = Settings(port=free_ports(1)[0])
-    async with Gateway(memory_url, settings) as gateway:
+    async with Gateway(memory_url, Settings(port=0)) as gateway:
         env = {"ROOMLOG_GATEWAY": gateway.url, "ROOMLOG_TOKEN": await gateway.issue("node")}
         process = await start(*worker(), **env, VOTES="1")
         assert await is_served("before")
@@ -356,7 +355,7 @@ async def test_a_worker_and_a_voter_outlive_a_compaction_that_overtakes_them(
     async with await open_log(memory_url, "main") as log:
         await compact(log, str(tmp_path / "archive.jsonl"), keep=1)
     # A new gateway, since the old one had the entries in its cache.
-    async with Gateway(memory_url, settings):
+    async with Gateway(memory_url, Settings(port=urlsplit(env["ROOMLOG_GATEWAY"]).port)):
         process.send_signal(signal.SIGCONT)
         assert await asyncio.wait_for(missed.result(), 30) == "yes"
         assert await is_served("after")
