@@ -68,6 +68,7 @@ def _odd_lines() -> list[Case]:
         "text after its object": _line(2, rb'{"type":"note","x":"\ud800"}{}'),
         "an array around its object": rb'["\ud800",{}]' + b"\n",
         "half a surrogate pair in a stamp": _line(2, _TICK).replace(b'"a"', rb'"\ud800"'),
+        "the start of a stored value and no end": stored[:20] + b"\n",
         "a base line's keys and the next id": _base(2, snapshot=b"e30="),
         "a base line's keys and another body": _base(1, b'{"type":"note"}'),
         "a base line's keys and no base64": _base(1, snapshot=b"?"),

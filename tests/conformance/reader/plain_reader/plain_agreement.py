@@ -67,12 +67,17 @@ class Agreement:
     def decide(self, decision, state, choice=None):
         decision.now, key = {"state": state, "choice": choice}, ("decision", decision.id)
         self.event(f"decision.{state}", proposal_id=decision.id, choice=choice)
-        self.deadlines.pop(key, None)
-        if state == "locked":
-            self.at(decision.deadline + 3 * self.n, key, lambda: self.decide(decision, "failed"))
-        else:
+        if state != "locked":
+            self.deadlines.pop(key, None)
             self.forget_later(key, lambda: self.forget_unless_kept(key, self.decisions))
             self.wake()
+
+    def reach_deadline(self, decision):
+        second = decision.deadline + 3 * self.n
+        if decision.now["state"] == "locked" and second > self.now:
+            self.at(second, ("decision", decision.id), lambda: self.decide(decision, "failed"))
+        else:
+            self.decide(decision, "failed")
 
     def decision_propose(self, message):
         name = message["proposal_id"]
@@ -81,7 +86,7 @@ class Agreement:
         self.need_room("decisions", self.decisions)
         self.decisions[name] = new = SimpleNamespace(id=name, terms=message, by=self.sender)
         new.now, new.votes, new.deadline = {"state": "open"}, {}, self.expiry(message)
-        self.at(new.deadline, ("decision", name), lambda: self.decide(new, "failed"))
+        self.at(new.deadline, ("decision", name), lambda: self.reach_deadline(new))
         self.count(("decision", name))
         return new.now | self.strangers(message["voters"])
 
