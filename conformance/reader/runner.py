@@ -6,7 +6,7 @@ import signal
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -30,6 +30,7 @@ from roomlog.simulator.hostile import hostile_entries
 HANGS_ALLOWED = 3
 UNASSIGNED_PROTOCOL = 999
 THEME_LENGTH = 100
+_POLL_SECONDS = 0.1
 
 
 def vector_cases(protocol: int = 1) -> list[Case]:
@@ -119,9 +120,12 @@ def check(
     results = []
     with ThreadPoolExecutor(jobs if program else 1) as pool:
         try:
-            for result in pool.map(check_one, cases):
-                results.append(result)
-                on_result(result)
+            for future in [pool.submit(check_one, case) for case in cases]:
+                # A Ctrl-C that reaches another thread does not wake this one.
+                while not wait([future], _POLL_SECONDS).done:
+                    pass
+                results.append(future.result())
+                on_result(results[-1])
         except BaseException:
             pool.shutdown(wait=False, cancel_futures=True)
             if program:

@@ -1,6 +1,7 @@
 """`roomlog conformance` as a user runs it, on real programs."""
 
 import json
+import os
 import shlex
 import signal
 import subprocess
@@ -186,7 +187,8 @@ def test_a_programs_children_neither_hold_up_the_run_nor_outlive_it(run, lifelin
     assert pipe.read() == b"up\n"
 
 
-def test_an_interrupt_ends_the_program_too(lifeline):
+@pytest.mark.parametrize("thread", ["main", "another"])
+def test_an_interrupt_ends_the_program_too(lifeline, thread):
     hold, pipe = lifeline
     args = ["--command", shell(f"{hold}; sleep 600"), "--logs", "0", "--timeout-seconds", "600"]
     with subprocess.Popen(
@@ -195,7 +197,9 @@ def test_an_interrupt_ends_the_program_too(lifeline):
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as kit:
         assert pipe.readline() == b"up\n"
-        kit.send_signal(signal.SIGINT)
+        others = {int(each) for each in os.listdir(f"/proc/{kit.pid}/task")} - {kit.pid}
+        # Linux hands a signal to the thread whose id it was sent to, if that one can take it.
+        os.kill(kit.pid if thread == "main" else min(others), signal.SIGINT)
         assert kit.wait() == 130
     assert set(pipe.read().split()) <= {b"up"}
 
