@@ -52,11 +52,11 @@ async def compact(log: Log, path: str, keep: int = KEEP_ENTRIES) -> Compacted:
 
 
 async def compact_through(
-    log: Log, path: str | None, target: int, *, base_values: bool = True
+    log: Log, path: str | None, target: int, *, previous: str | None = None
 ) -> Compacted:
     """`compact` up to position `target`. With no `path`, the entries are gone for good.
 
-    Without `base_values`, a new file leaves the large values of its base to earlier archives.
+    If the archive `previous` ends at the base, a new file leaves out the base's large values.
     """
     stored = direct_log(log)
     last = await log.last_position()
@@ -78,7 +78,7 @@ async def compact_through(
             base = await _rebuild_base(stored, archive)
         from_the_top = await asyncio.to_thread(archive.seek_past, base)
         state = await _state_at(base)
-        if from_the_top and base_values:
+        if from_the_top and not (base and previous and _ends_with(previous, base.entry)):
             async for _, line in ValueLines(log).of(refs_in(state)):
                 archive.add_value(line)
         start = state.position
@@ -95,6 +95,16 @@ async def compact_through(
                     raise StoreFull(f"{error}; nothing was trimmed: make room first") from None
                 await _trim_then_save(stored, base, path)
         return await _trim(stored, base, Compacted(state.position - start, state.position, last))
+
+
+def _ends_with(path: str, entry: Entry) -> bool:
+    line = to_line(entry) + b"\n"
+    try:
+        with open(path, "rb") as file:
+            file.seek(-len(line), os.SEEK_END)
+            return file.read() == line
+    except OSError:  # it is shorter than that, or out of reach
+        return False
 
 
 async def _state_at(base: CompactionBase | None) -> RoomState:

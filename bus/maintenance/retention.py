@@ -113,15 +113,16 @@ async def enforce(reader: Reader, agent: str) -> int | None:
     await reader.catch_up()
     if version_of(reader.state, SETTING_KEY) != run.setting:  # it was lifted or changed meanwhile
         return 0
-    path, follows_another = None, False
+    path = previous = None
     if setting.archive is not None:  # a file a run, which a repeat of the run carries on
         prefix = f"{log.room}.{(state.settings.room_id or '').encode()[:8].hex()}."
         name = f"{prefix}{first:013d}.jsonl"
         path = os.path.join(setting.archive, name)
-        names = os.listdir(setting.archive)
-        follows_another = any(each.startswith(prefix) and each < name for each in names)
+        names = (each for each in os.listdir(setting.archive) if each.endswith(".jsonl"))
+        if earlier := [each for each in names if each.startswith(prefix) and each < name]:
+            previous = os.path.join(setting.archive, max(earlier))
     # Copying every remembered value into each file would cost far more than the entries do.
-    done = await compact_through(log, path, target, base_values=not follows_another)
+    done = await compact_through(log, path, target, previous=previous)
     ended = msgspec.structs.replace(run, entry_bytes=entry_bytes, ended=True)
     await put(reader, agent, RUN_KEY, ended, version)
     return done.archived

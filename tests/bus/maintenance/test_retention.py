@@ -103,7 +103,17 @@ def test_archives_of_many_runs_join_up(tmp_path, no_threads):
     assert stored == [line["payload_ref"] for line in lines if "payload_ref" in line] != []
 
 
-async def test_only_a_folders_first_archive_has_the_values_of_its_base(tmp_path, memory_url):
+@pytest.mark.parametrize(
+    ("folders", "have_it"),
+    [
+        (["a", "a", "a", "b"], [True, False, False, True]),
+        (["a", "b", "a", "a"], [True, True, True, False]),
+        (["a", None, "a"], [True, True]),
+    ],
+)
+async def test_an_archive_has_its_bases_values_unless_the_file_before_it_leads_up_to_it(
+    tmp_path, memory_url, folders, have_it
+):
     value = Value.of(json.dumps("plan" * 1000).encode())
     bodies = [{"type": "room.open", "protocol": 2}]
     bodies += [{"type": "record.put", "key": "plan", "version": 0, "value_ref": value.ref}]
@@ -112,13 +122,16 @@ async def test_only_a_folders_first_archive_has_the_values_of_its_base(tmp_path,
     await admin.import_entries(memory_url, "main", entries, values=[value])
     found = []
     async with await open_log(memory_url, "main") as log, Reader(log) as reader:
-        for version, folder in enumerate([tmp_path / "a", tmp_path / "a", tmp_path / "b"]):
-            folder.mkdir(exist_ok=True)
-            setting = {"max_age_seconds": (3 - version) * DAY, "archive": str(folder)}
+        for version, name in enumerate(folders):
+            setting = {"max_age_seconds": (4 - version) * DAY}
+            if name:
+                (folder := tmp_path / name).mkdir(exist_ok=True)
+                setting["archive"] = str(folder)
             await retention.put(reader, "boss", SETTING_KEY, setting, version)
             assert await retention.enforce(reader, "boss")
-            found.append(value.data in max(folder.iterdir()).read_bytes())
-    assert found == [True, False, True]
+            if name:
+                found.append(value.data in max(folder.iterdir()).read_bytes())
+    assert found == have_it
 
 
 def test_a_member_without_the_archive_folder_trims_nothing(tmp_path):
