@@ -59,7 +59,7 @@ def retention_finding(room: str, state: RoomState) -> Finding | None:
         if not late and grown <= (setting.max_bytes or inf):
             return None
     needs = f", and the folder {setting.archive}" if setting.archive else ""
-    mend = f"a run needs a new entry, a gateway or a member with direct access to the log{needs}"
+    mend = f"a run starts on a new entry, and needs a gateway or a direct member{needs}"
     return Finding("warning", "retention", f"nobody is compacting room {room}", mend)
 
 
