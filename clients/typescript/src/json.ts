@@ -2,6 +2,7 @@
 // Node 20's JSON cannot read or write a number's own text, so it crosses as a marked string.
 
 import { randomUUID } from "node:crypto";
+import { wellFormed } from "./wire.js";
 
 /** A bound, as in `T extends Json<T>`, that every type meets if the log can hold its values. */
 export type Json<T> = [T] extends [Plain<T>] ? unknown : Plain<T>;
@@ -48,7 +49,7 @@ export function stringify(whole: unknown, only?: readonly string[]): string {
   function replace(this: Record<string, unknown>, key: string): unknown {
     if (only && this === whole) mend = only.includes(key);
     const value = this[key]; // as it was before any toJSON
-    if (typeof value === "string") return mend ? wellFormed(value) : value;
+    if (typeof value === "string") return mend ? mendAndWarn(value) : value;
     if (typeof value === "bigint") return MARK + value;
     if (!isJson(value)) {
       const what = typeof value === "number" ? value : `a ${Object(value).constructor?.name}`;
@@ -63,9 +64,8 @@ export function stringify(whole: unknown, only?: readonly string[]): string {
 
 let warned = false;
 
-/** `slice` leaves half a surrogate pair when it cuts an emoji, and no room takes that. */
-function wellFormed(text: string): string {
-  const whole = text.replace(/\p{Surrogate}/gu, "\ufffd");
+function mendAndWarn(text: string): string {
+  const whole = wellFormed(text);
   if (whole !== text && !warned) {
     warned = true;
     console.warn("roomlog: half a surrogate pair is not Unicode text, and became U+FFFD");

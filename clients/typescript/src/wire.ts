@@ -135,5 +135,8 @@ export function fitLabel(text: string): string {
   return points.length <= 256 ? text : `${points.slice(0, 191).join("")}~${sha256(text)}`;
 }
 
+/** `slice` leaves half a surrogate pair when it cuts an emoji, and no room takes that. */
+export const wellFormed = (text: string) => text.replace(/\p{Surrogate}/gu, "\ufffd");
+
 /** `text` as valid UTF-8, cut to the length that a message allows. */
-export const fitText = (text: string) => Buffer.from(text.slice(0, 4096)).toString();
+export const fitText = (text: string) => wellFormed(text.slice(0, 4096));
